@@ -4,16 +4,22 @@
 
 # %% auto #0
 __all__ = ['TensorcastError', 'register_container', 'register_leaf', 'map_tensors', 'named_tensors', 'to_plain', 'restore_types',
-           'to_dtype', 'to_device', 'Transfer']
+           'to_dtype', 'to_device', 'Transfer', 'TypedTensor', 'describe', 'diagnose', 'pack', 'Packed', 'DeviceLoader']
 
-# %% ../nbs/internals/99_package.ipynb #6c8d8c20
+# %% ../nbs/internals/99_package.ipynb #dc38b11d
+from .diagnosis import diagnose
+from .loader import DeviceLoader
+from .packing import Packed, pack
+from .summary import describe
+from .typed import TypedTensor
+
 from .cast import restore_types, to_dtype, to_plain
 from .containers import register_container, register_leaf
 from .errors import TensorcastError
 from .transfer import Transfer, to_device
 from .tree import map_tensors, named_tensors
 
-# %% ../nbs/internals/99_package.ipynb #1abf155a
+# %% ../nbs/internals/99_package.ipynb #260f2f36
 __version__ = "0.1.0"
 
 _all_ = [
@@ -27,4 +33,10 @@ _all_ = [
     to_dtype,
     to_device,
     Transfer,
+    TypedTensor,
+    describe,
+    diagnose,
+    pack,
+    Packed,
+    DeviceLoader,
 ]

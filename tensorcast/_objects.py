@@ -16,7 +16,7 @@ from typing import Any
 
 from .errors import TensorcastError
 
-# %% ../nbs/internals/01_objects.ipynb #3e1610e6
+# %% ../nbs/internals/01_objects.ipynb #271347f9
 INLINE: Any = object()
 
 
@@ -63,7 +63,7 @@ class _Dict(Kind):
         return obj, obj.values()
 
     def rebuild(self, obj: Any, children: list[Any]) -> Any:
-        return dict(zip(obj, children))  # noqa: B905 (the keyword costs as much as the dict)
+        return dict(zip(obj, children, strict=True))
 
 
 TENSOR = Kind()

@@ -16,12 +16,11 @@ from ._kinds import SCALARS, kind_of
 from ._objects import DICT, INLINE, SEQUENCE, TENSOR, Kind
 from .errors import TensorcastError, locate
 
-# %% ../nbs/internals/04_walk.ipynb #de7a6b60
+# %% ../nbs/internals/04_walk.ipynb #047f3bb3
 T = TypeVar("T")
 Path = tuple[str, ...]
 MAX_DEPTH = 100
 OPEN: Any = object()
-_UNSEEN: Any = object()
 
 
 def extend(path: Path, key: Any) -> Path:
@@ -38,18 +37,18 @@ def cycle_error(container: Any) -> TensorcastError:
 class Walk:
     "One pass over a batch, which converts each distinct tensor once."
 
-    __slots__ = ("alive", "convert", "intercept", "loops", "memo", "trail")
+    rebuilds = True  # `close` is not overridden, so built-in containers can skip it
+    loops: tuple[int, ...] = ()
+    trail: Path = ()
 
     def __init__(
         self,
         convert: Callable[[Any], Any],
         intercept: Callable[[Any, Kind], Any] | None = None,  # An object's result, or `OPEN`
+        shortcut: Any = None,  # `(device, non_blocking)`, if `convert` only moves plain tensors
     ) -> None:
-        self.convert, self.intercept = convert, intercept
+        self.convert, self.intercept, self.shortcut = convert, intercept, shortcut
         self.memo: dict[int, Any] = {}
-        self.loops: tuple[int, ...] = ()
-        self.trail: Path = ()
-        self.alive: list[Any] = []  # Temporary children, so that their ids are not reused
 
     def run(self, batch: Any) -> Any:
         try:
@@ -74,7 +73,7 @@ class Walk:
             if not kind.opens:
                 return node
             keys, values = kind.flatten(node)
-            self.alive.append(values)
+            self.memo[-id(values)] = values  # Kept alive, so that no temporary's id is reused
             if len(keys) == 1 and next(iter(keys)) is INLINE:
                 depth -= 1  # A container and its store are one level
         if depth >= MAX_DEPTH:
@@ -85,7 +84,7 @@ class Walk:
         if len(values) > 8 and SCALARS.issuperset(map(type, values)):
             return self.close(node, kind, keys, values, False)
 
-        memo, convert, changed = self.memo, self.convert, False
+        memo, convert, shortcut, changed = self.memo, self.convert, self.shortcut, False
         memo[id(node)] = OPEN
         results: list[Any] = []
         try:
@@ -93,11 +92,16 @@ class Walk:
                 cls = type(child)
                 if cls is Tensor or cls not in SCALARS:
                     key = id(child)
-                    new = memo.get(key, _UNSEEN)
-                    if new is _UNSEEN:
-                        new = convert(child) if cls is Tensor else self.visit(child, depth + 1)
+                    if key not in memo:
+                        if cls is not Tensor:
+                            is_tensor = kind_of(cls) is TENSOR
+                            new = convert(child) if is_tensor else self.visit(child, depth + 1)
+                        elif shortcut is None:
+                            new = convert(child)
+                        else:  # Saves a call, which is a tenth of the cost of a small tensor
+                            new = child.to(shortcut[0], None, shortcut[1])
                         memo[key] = new
-                    elif new is OPEN:
+                    elif (new := memo[key]) is OPEN:
                         new = self.loop(child)
                     if new is not child:
                         changed, child = True, new
@@ -106,6 +110,12 @@ class Walk:
             key = list(kind.flatten(node)[0])[len(results)]
             self.trail = extend((), key) + self.trail
             raise
+        if keys is None and self.rebuilds and not self.loops:
+            if not changed:
+                return node
+            if kind is DICT:
+                return dict(zip(node, results))  # noqa: B905 (the keyword costs as much as the dict)
+            return results if type(node) is list else tuple(results)
         return self.close(node, kind, keys, results, changed)
 
     def loop(self, node: Any) -> Any:
@@ -122,7 +132,7 @@ class Walk:
             raise cycle_error(node)
         return kind.rebuild(node, results)
 
-# %% ../nbs/internals/04_walk.ipynb #fe493813
+# %% ../nbs/internals/04_walk.ipynb #13f3113d
 class Node:
     "An object in a batch, with its children if it was opened."
 
@@ -140,7 +150,7 @@ class Node:
 
     def children(self) -> list["Node"]:
         return [
-            child if type(child) is Node else Node(child, kind_of(type(child)))  # type: ignore[arg-type]
+            child if type(child) is Node else Node(child, kind_of(type(child)))
             for child in self.results
         ]
 
@@ -171,10 +181,11 @@ class Node:
 
 
 class _Outliner(Walk):
+    rebuilds = False
     root: Any
 
     def loop(self, node: Any) -> Node:
-        result = Node(node, kind_of(type(node)))  # type: ignore[arg-type]
+        result = Node(node, kind_of(type(node)))
         result.is_loop, result.loops = True, frozenset([id(node)])
         return result
 
@@ -201,7 +212,7 @@ def outline(batch: Any) -> Node:
     walk = _Outliner(lambda tensor: Node(tensor, TENSOR))
     walk.root = batch
     root = walk.run(batch)
-    return root if type(root) is Node else Node(batch, kind_of(type(batch)))  # type: ignore[arg-type]
+    return root if type(root) is Node else Node(batch, kind_of(type(batch)))
 
 
 def refuse_explosion(root: Node) -> None:

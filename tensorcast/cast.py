@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_plain', 'restore_types', 'to_dtype']
 
-# %% ../nbs/api/03_cast.ipynb #bac84a2a
+# %% ../nbs/api/03_cast.ipynb #7acb5531
 import copy
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -17,31 +17,31 @@ from ._arguments import DtypeLike, as_dtype, warn_if_not_batch
 from ._libraries import lineage
 from ._objects import TENSOR, get_attributes, set_attributes
 from ._patterns import DTYPE, TYPE, Pattern, convert_batch, patterns_of
-from ._torch import alias, is_parameter
+from ._torch import alias, as_subclass, is_parameter
 from ._walk import Node, Path, Walk, extend, outline, refuse_cycle
 from .errors import TensorcastError, locate
 
-# %% ../nbs/api/03_cast.ipynb #89f54cb5
+# %% ../nbs/api/03_cast.ipynb #8c090d72
 T = TypeVar("T")
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
 @lru_cache(maxsize=1024)
-def _decorates(cls: Any) -> bool:
+def decorates(cls: Any) -> bool:
     is_data = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
     is_state = issubclass(cls, nn.Parameter | nn.parameter.UninitializedBuffer)
     return cls is not Tensor and not is_data and not is_state
 
 
 @lru_cache(maxsize=1024)
-def _holds_coordinates(cls: Any) -> bool:
+def holds_coordinates(cls: Any) -> bool:
     return not {"torchvision.BoundingBoxes", "torchvision.KeyPoints"}.isdisjoint(lineage(cls))
 
 
 def is_decorated(tensor: Tensor) -> bool:
     "Whether the class of `tensor` only decorates data that a plain tensor could hold."
     cls: Any = type(tensor)
-    return _decorates(cls) and not is_parameter(tensor)
+    return decorates(cls) and not is_parameter(tensor)
 
 
 def metadata_of(tensor: Tensor) -> dict[str, Any]:
@@ -59,7 +59,13 @@ def dress(data: Tensor, cls: type[Tensor], metadata: dict[str, Any]) -> Tensor:
 
 
 def _strip(tensor: Tensor, kept: int = 0) -> Tensor:
-    return alias(tensor, Tensor) if not kept and is_decorated(tensor) else tensor
+    cls: Any = type(tensor)
+    if cls is Tensor or kept or not decorates(cls) or is_parameter(tensor):
+        return tensor
+    try:
+        return as_subclass(tensor, Tensor)
+    except RuntimeError:
+        return alias(tensor, Tensor)
 
 
 class Cast:
@@ -76,7 +82,7 @@ class Cast:
         if cls is Tensor or not is_decorated(tensor):
             return self.convert(tensor, dtype)
         data = alias(tensor, Tensor)
-        result = self.convert(data, None if _holds_coordinates(cls) else dtype)
+        result = self.convert(data, None if holds_coordinates(cls) else dtype)
         if self.plain and not kept & TYPE:
             return result
         return tensor if result is data else dress(result, cls, metadata_of(tensor))

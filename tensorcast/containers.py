@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['register_container', 'register_leaf']
 
-# %% ../nbs/api/01_containers.ipynb #12516441
+# %% ../nbs/api/01_containers.ipynb #94d2f0aa
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ._kinds import BUILT_IN, REGISTERED, SCALARS, kind_of
+from ._kinds import BUILT_IN, KINDS, REGISTERED, SCALARS
 from ._objects import Kind
 from .errors import TensorcastError
 
-# %% ../nbs/api/01_containers.ipynb #5cc4362f
+# %% ../nbs/api/01_containers.ipynb #6981d6f7
 T = TypeVar("T")
 
 
@@ -51,7 +51,7 @@ def _register(cls: type, kind: Kind) -> None:
     if cls in BUILT_IN or cls in SCALARS or cls is object:
         raise TensorcastError(f"the rule for {cls.__name__} is fixed. Register a subclass of it.")
     REGISTERED[cls] = kind
-    kind_of.cache_clear()
+    KINDS.clear()
 
 # %% ../nbs/api/01_containers.ipynb #f5d6850d
 def register_container(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_device', 'Transfer']
 
-# %% ../nbs/api/05_transfer.ipynb #0ac2310e
+# %% ../nbs/api/05_transfer.ipynb #80aff2ce
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -25,14 +25,15 @@ from tensorcast._patterns import (
     Patterns,
     as_patterns,
     convert_batch,
+    moving_own,
     patterns_of,
 )
 from ._torch import alias, subclasses_off
-from ._walk import OPEN, structural_copy
+from ._walk import OPEN, Walk, structural_copy
 from .cast import Cast, dress, is_decorated, metadata_of
 from .errors import TensorcastError
 
-# %% ../nbs/api/05_transfer.ipynb #94b41f29
+# %% ../nbs/api/05_transfer.ipynb #3c04a0f0
 T = TypeVar("T")
 _moving: ContextVar[Any] = ContextVar("moving", default=None)
 
@@ -54,6 +55,7 @@ class Move:
             # The host could read a copy to the CPU, or free the source of one to MPS, too early.
             non_blocking = device.type not in ("cpu", "mps", "meta")
         self.device, self.non_blocking = device, bool(non_blocking)
+        self.walk = self.tensor, moving_own(self.tensor, self.own), (device, self.non_blocking)
 
     def tensor(self, tensor: Any, kept: int = 0) -> Any:
         if kept & DEVICE:
@@ -99,7 +101,7 @@ def moves_itself(cls: type[Tensor], metadata: dict[str, Any]) -> bool:
 
 _move = lru_cache(maxsize=64)(Move)
 
-# %% ../nbs/api/05_transfer.ipynb #b4354244
+# %% ../nbs/api/05_transfer.ipynb #1c4eb2a7
 def to_device(
     batch: T,
     device: DeviceLike,  # `"cuda"`, `0`, a `torch.device`, or `"auto"` for the accelerator if any
@@ -109,8 +111,11 @@ def to_device(
 ) -> T:
     "`batch` with its tensors on `device`. Subclasses and their metadata stay."
     move = _move(as_device(device), non_blocking)
-    kept = () if type(keep) is tuple and not keep else [patterns_of("keep", keep)]
-    result: T = convert_batch(batch, move.tensor, kept, move.own)
+    result: T
+    if type(keep) is tuple and not keep:
+        result = Walk(*move.walk).run(batch)
+    else:
+        result = convert_batch(batch, move.tensor, [patterns_of("keep", keep)], move.own)
     if result is batch:
         warn_if_not_batch(batch)
     return result
@@ -216,7 +221,7 @@ class Transfer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, memory_format=_as_layout(state["memory_format"]))
 
-# %% ../nbs/api/05_transfer.ipynb #f873f369
+# %% ../nbs/api/05_transfer.ipynb #37ad600f
 class Steps:
     "A `Transfer` with its device and hooks settled, for callers that run its steps apart."
 
@@ -283,7 +288,10 @@ class Steps:
         return convert_batch(batch, self.cast_tensor, self.keep_cast)
 
     def __call__(self, batch: Any) -> Any:
-        batch = self.before(batch)
+        return self.from_host(self.before(batch))
+
+    def from_host(self, batch: Any) -> Any:
+        "Steps 2 to 4."
         if MOVE in self.hooks or AFTER in self.hooks or self.device is None:
             return self.cast(self.after(self.move(batch)))
         move, cast = _move(self.device, self.transfer.non_blocking), self.cast_tensor

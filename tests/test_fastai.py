@@ -117,7 +117,7 @@ def test_vision(tmp_path):
 def test_tabular():
     frame = pd.DataFrame({"c": list("ab") * 20, "n": np.arange(40.0), "y": list("pq") * 20})
     dls = tabular.TabularDataLoaders.from_df(
-        frame, procs=[tabular.Categorify, tabular.Normalize], cat_names=["c"], cont_names=["n"], y_names="y", bs=8
+        frame, procs=[tabular.Categorify, tabular.Normalize], cat_names=["c"], cont_names=["n"], y_names="y", y_block=tabular.CategoryBlock(), bs=8
     )
     learn = tabular.tabular_learner(dls, layers=[4], cbs=CastToTensor())
     assert seen(learn) == {torch.Tensor}
