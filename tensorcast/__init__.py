@@ -4,22 +4,26 @@
 
 # %% auto #0
 __all__ = ['TensorcastError', 'register_container', 'register_leaf', 'map_tensors', 'named_tensors', 'to_plain', 'restore_types',
-           'to_dtype', 'to_device', 'Transfer', 'TypedTensor', 'describe', 'diagnose', 'pack', 'Packed', 'DeviceLoader']
+           'to_dtype', 'to_device', 'Transfer', 'TypedTensor', 'describe', 'diagnose', 'pack', 'Packed', 'DeviceLoader',
+           'batch_size', 'split', 'concat', 'cast_forward', 'AmpStepper', 'DataParallel', 'DistributedDataParallel']
 
-# %% ../nbs/internals/99_package.ipynb #dc38b11d
-from .diagnosis import diagnose
-from .loader import DeviceLoader
-from .packing import Packed, pack
-from .summary import describe
-from .typed import TypedTensor
-
+# %% ../nbs/internals/99_package.ipynb #3bf82434
+from .amp import AmpStepper
+from .boundary import cast_forward
 from .cast import restore_types, to_dtype, to_plain
 from .containers import register_container, register_leaf
+from .diagnosis import diagnose
 from .errors import TensorcastError
+from .loader import DeviceLoader
+from .packing import Packed, pack
+from .parallel import DataParallel, DistributedDataParallel
+from .shards import batch_size, concat, split
+from .summary import describe
 from .transfer import Transfer, to_device
 from .tree import map_tensors, named_tensors
+from .typed import TypedTensor
 
-# %% ../nbs/internals/99_package.ipynb #260f2f36
+# %% ../nbs/internals/99_package.ipynb #0ab1b88b
 __version__ = "0.1.0"
 
 _all_ = [
@@ -39,4 +43,11 @@ _all_ = [
     pack,
     Packed,
     DeviceLoader,
+    batch_size,
+    split,
+    concat,
+    cast_forward,
+    AmpStepper,
+    DataParallel,
+    DistributedDataParallel,
 ]

@@ -16,7 +16,7 @@ from typing import Any
 
 from .errors import TensorcastError
 
-# %% ../nbs/internals/01_objects.ipynb #271347f9
+# %% ../nbs/internals/01_objects.ipynb #928fd186
 INLINE: Any = object()
 
 
@@ -29,6 +29,7 @@ class Kind:
     own_to = False  # Moves by its own `.to`
     checks = False  # Users' code rebuilds or pickles it, so it must hold real tensors
 
+    indivisible = False  # Its children's rows are not samples
     # Set where the container, and not each of its children, knows its samples.
     size: Callable[[Any], int | None] | None = None
     select: Callable[[Any, slice], Any] | None = None

@@ -18,7 +18,7 @@ from ._objects import INLINE, TENSOR, Kind
 from ._walk import OPEN, Node, Path, Walk, extend, outline, refuse_explosion
 from .errors import TensorcastError, locate
 
-# %% ../nbs/internals/05_patterns.ipynb #c877812e
+# %% ../nbs/internals/05_patterns.ipynb #d49cb85b
 Pattern: TypeAlias = str | type | Iterable[str | type] | None
 DEVICE, TYPE, DTYPE = 1, 2, 4
 
@@ -46,11 +46,13 @@ def _compile(glob: str) -> re.Pattern[str]:
 class Patterns:
     "The patterns of one argument."
 
-    def __init__(self, name: str, patterns: Pattern, bit: int = DEVICE) -> None:
+    def __init__(self, name: str, patterns: Pattern, bit: int = DEVICE, warns: bool = True) -> None:
         self.name, self.bit, self.given = name, bit, as_patterns(name, patterns)
         self.classes = tuple(p for p in self.given if isinstance(p, type))
         self.globs = {p: _compile(p) for p in self.given if isinstance(p, str)}
+        self.warns = warns
         self.warned: set[str] = set()
+        self.matched: set[str] = set()  # In any batch so far
         self._cache: dict[Path, frozenset[str]] = {}
 
     def __bool__(self) -> bool:
@@ -71,7 +73,7 @@ class Patterns:
     def find(self, root: Node) -> set[Path]:
         "The paths that match. Warns once about each glob that matches none."
         found: set[Path] = set()
-        missing = set(self.globs) - self.warned
+        missing = set(self.globs)
 
         def search(node: Node, path: Path, inline: bool) -> None:
             if not inline:
@@ -90,16 +92,21 @@ class Patterns:
             refuse_explosion(root)
             search(root, (), False)
         for node, path in scalars:  # Nothing in these is converted, but a glob may name it
-            for key in node.keys if missing else ():
+            for key in node.keys if missing - self.warned else ():
                 missing -= self.globs_at(extend(path, key))
-        for glob in sorted(missing):
+        self.matched |= self.globs.keys() - missing
+        if self.warns:
+            self.warn(missing)
+        return found
+
+    def warn(self, globs: set[str]) -> None:
+        for glob in sorted(globs - self.warned):
             self.warned.add(glob)
             warnings.warn(
                 f"tensorcast: {self.name}={glob!r} matches nothing in the batch. "
                 "`describe(batch)` lists its paths.",
-                stacklevel=4,
+                stacklevel=6,
             )
-        return found
 
 
 @lru_cache(maxsize=256)

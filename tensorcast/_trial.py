@@ -24,10 +24,17 @@ from .cast import dress, is_decorated, metadata_of
 from .errors import TensorcastError
 from .tree import map_tensors
 
-# %% ../nbs/internals/07_trial.ipynb #006bb679
+# %% ../nbs/internals/07_trial.ipynb #ccb5cff5
 def _restore(container: Any, saved: Any) -> None:
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(saved)
+
+
+def _restore_data(tensor: Tensor, data: Tensor, saved: Tensor) -> None:
+    # An expanded buffer cannot be written to, and has no need to be.
+    if not data.is_meta and (data.layout is not torch.strided or not torch.equal(data, saved)):
+        data.copy_(saved)
+    tensor.data = data
 
 
 @contextmanager
@@ -44,8 +51,8 @@ def preserved(*models: nn.Module) -> Iterator[None]:
         for tensor in tensors:
             if tensor.is_leaf:
                 stack.callback(setattr, tensor, "grad", tensor.grad)
-                stack.callback(setattr, tensor, "data", tensor.data)
-                tensor.grad, tensor.data = None, tensor.data.clone()
+                stack.callback(_restore_data, tensor, tensor.data, tensor.data.clone())
+                tensor.grad = None
         devices = {t.device for t in tensors if t.device.type not in ("cpu", "meta")}
         stack.enter_context(torch.random.fork_rng([device.index for device in devices]))
         stack.callback(random.setstate, random.getstate())

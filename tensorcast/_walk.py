@@ -239,13 +239,19 @@ def refuse_cycle(node: Node, path: Path) -> None:
     if node.is_loop and outline(node.value).holds:
         raise locate(cycle_error(node.value), path)
 
-# %% ../nbs/internals/04_walk.ipynb #0f886514
-def structural_copy(batch: T) -> T:
+# %% ../nbs/internals/04_walk.ipynb #87c11b9b
+def structural_copy(
+    batch: T,
+    *,
+    records: bool = True,  # Copy tensor-free containers other than lists, tuples and dicts too
+) -> T:
     copies: dict[Node, Any] = {}
 
     def copy(node: Node, path: Path) -> Any:
         refuse_cycle(node, path)
         if not node.opened or (node.loops and not node.holds and not outline(node.value).holds):
+            return node.value
+        if not (records or node.holds or isinstance(node.value, list | tuple | dict)):
             return node.value
         if node not in copies:
             children = [

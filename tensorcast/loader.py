@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['DeviceLoader']
 
-# %% ../nbs/api/07_loader.ipynb #924b65a8
+# %% ../nbs/api/07_loader.ipynb #03580e31
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from .packing import Packed, pack_batch
 
 from ._arguments import DeviceLike, as_count
 from ._patterns import Patterns
 from ._torch import PROGRESS, iterates_as_stock, stop_workers
 from .errors import TensorcastError
+from .packing import Packed, pack_batch
 from .transfer import BEFORE, MOVE, Steps, Transfer
 
-# %% ../nbs/api/07_loader.ipynb #dd331799
+# %% ../nbs/api/07_loader.ipynb #e377a2fc
 T = TypeVar("T")
 
 
@@ -88,9 +88,7 @@ class _Source:
 
 def _quiet(steps: Steps, applies: bool = True) -> Patterns:
     "`keep_device` for packing. The transfer itself warns of a glob that matches nothing."
-    keep = Patterns("keep_device", steps.keep_device.given if applies else ())
-    keep.warned.update(keep.globs)
-    return keep
+    return Patterns("keep_device", steps.keep_device.given if applies else (), warns=False)
 
 # %% ../nbs/api/07_loader.ipynb #e66f26f3
 class _SideStream:  # pragma: no cover (needs an accelerator)

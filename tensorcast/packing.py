@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Packed', 'pack']
 
-# %% ../nbs/api/06_packing.ipynb #f782a322
+# %% ../nbs/api/06_packing.ipynb #2960cff0
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
 import torch
@@ -132,7 +133,7 @@ class Packed(Generic[T]):
 
 BUILT_IN[Packed] = Kind("a packed batch", own_to=True)
 
-# %% ../nbs/api/06_packing.ipynb #2e41c7da
+# %% ../nbs/api/06_packing.ipynb #c209744d
 def _survey(batch: Any, keep: Patterns) -> tuple[list[Tensor], list[Any]]:
     "The tensors that a slot may stand for, and the tensors and objects that stay in place."
     found: list[Tensor] = []
@@ -153,11 +154,23 @@ def _survey(batch: Any, keep: Patterns) -> tuple[list[Tensor], list[Any]]:
     return [t for t in found if id(t) not in fixed], [*closed, *fixed.values()]
 
 
+@contextmanager
+def _sharing() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TensorcastError(
+            f"a worker could not get shared memory for its batch: {error}. Enlarge /dev/shm "
+            "(Docker's `--shm-size`), or lower `num_workers` or `prefetch_factor`."
+        ) from error
+
+
 def _allocate(size: int, pin: bool) -> Tensor:
     if pin:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
     if size and get_worker_info() is not None:
-        return shared_bytes(size)
+        with _sharing():
+            return shared_bytes(size)
     return torch.zeros(size, dtype=torch.uint8, device="cpu")  # No stray bytes in a pickle
 
 
@@ -210,7 +223,8 @@ def _share(tensor: Tensor) -> Tensor:
     # Left to the worker's queue, a failure here would be lost in its thread and hang the loader.
     data = alias(tensor, Tensor) if is_decorated(tensor) else tensor
     if type(data) is Tensor and _is_dense(data) and data.nbytes:
-        data.share_memory_()
+        with _sharing():
+            data.share_memory_()
     return tensor
 
 # %% ../nbs/api/06_packing.ipynb #3f723bdc

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['to_device', 'Transfer']
 
-# %% ../nbs/api/05_transfer.ipynb #80aff2ce
+# %% ../nbs/api/05_transfer.ipynb #7d21c6b4
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import lru_cache, partial
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -120,7 +121,7 @@ def to_device(
         warn_if_not_batch(batch)
     return result
 
-# %% ../nbs/api/05_transfer.ipynb #e12cc62b
+# %% ../nbs/api/05_transfer.ipynb #32f949c7
 BEFORE, MOVE, AFTER = HOOKS = (
     "on_before_batch_transfer",
     "transfer_batch_to_device",
@@ -130,13 +131,18 @@ _DEFAULTS = ("lightning.", "pytorch_lightning.", "tensorcast.")
 _KEEP = {"keep_device": DEVICE, "keep_type": TYPE, "keep_dtype": DTYPE}
 
 
-def users_hook(owner: Any, name: str) -> Callable[..., Any] | None:
+def written_by_user(function: Any) -> bool:
+    return not str(getattr(function, "__module__", "")).startswith(_DEFAULTS)
+
+
+def _users_hook(owner: Any, name: str) -> Callable[..., Any] | None:
     "The hook `name` of `owner`, if a user wrote it."
-    hook: Callable[..., Any] | None = getattr(owner, name, None)
-    function = getattr(hook, "__func__", hook)
-    if hook is None or function is getattr(Transfer, name):
+    hook: Any = getattr(owner, name, None)
+    if isinstance(hook, MethodType) and "inner_hook" in vars(hook.__func__):  # A `TransferMixin`
+        hook = MethodType(vars(hook.__func__)["inner_hook"], owner)
+    if hook is None or getattr(hook, "__func__", None) is getattr(Transfer, name):
         return None
-    return None if str(getattr(function, "__module__", "")).startswith(_DEFAULTS) else hook
+    return hook if written_by_user(hook) else None
 
 
 def _as_layout(layout: torch.memory_format | str | None) -> torch.memory_format | None:
@@ -221,7 +227,7 @@ class Transfer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, memory_format=_as_layout(state["memory_format"]))
 
-# %% ../nbs/api/05_transfer.ipynb #37ad600f
+# %% ../nbs/api/05_transfer.ipynb #f8658666
 class Steps:
     "A `Transfer` with its device and hooks settled, for callers that run its steps apart."
 
@@ -231,6 +237,9 @@ class Steps:
         device: torch.device | None = None,
         model: Any = None,
         dataloader_idx: int = 0,
+        *,
+        replica_of: Any = None,  # Where this is the transfer's `hooks`, `model` stands in for it
+        fallback: Any = None,  # Its hooks count where no others do
     ) -> None:
         if not hasattr(transfer, "plain"):
             raise TensorcastError(
@@ -238,9 +247,10 @@ class Steps:
             )
         self.transfer, self.dataloader_idx = transfer, dataloader_idx
         self.device = device or transfer.device
-        owners = [owner for owner in (model, transfer.hooks, transfer) if owner is not None]
+        hooks = None if transfer.hooks is replica_of else transfer.hooks
+        owners = [owner for owner in (fallback, model, hooks, transfer) if owner is not None]
         self.hooks = {
-            name: hook for owner in owners for name in HOOKS if (hook := users_hook(owner, name))
+            name: hook for owner in owners for name in HOOKS if (hook := _users_hook(owner, name))
         }
         self.cast_tensor = Cast(transfer.plain, transfer.dtype, transfer.memory_format)
         self.keep_device, *self.keep_cast = map(self._patterns, _KEEP)

@@ -82,7 +82,7 @@ def _delegate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     result = func(*args, **kwargs)
     return originals.get(id(result), result)
 
-# %% ../nbs/api/04_typed.ipynb #a910035d
+# %% ../nbs/api/04_typed.ipynb #f36c4fa5
 class TypedTensor(Tensor):
     "A base class for tensors that carry a type and metadata through every op."
 
@@ -118,7 +118,7 @@ class TypedTensor(Tensor):
         if is_dynamo_compiling():  # It cannot trace an assignment to `__class__`
             with subclasses_off():
                 return func(*args, **(kwargs or {}))
-        if len(types) > 1 and any(_has_own_rules(other, cls) for other in types):  # type: ignore[arg-type]
+        if len(types) > 1 and any(_has_own_rules(other, cls) for other in types):
             result = _delegate(func, args, kwargs)
         else:
             with subclasses_off():
@@ -163,4 +163,6 @@ class TypedTensor(Tensor):
 
     def __format__(self, spec: str) -> str:
         # torch formats only a plain tensor as a number, and a typed loss should print like one.
-        return format(alias(self, Tensor), spec) if self.ndim == 0 else super().__format__(spec)
+        return (
+            format(alias(self, Tensor), spec) if self.ndim == 0 else object.__format__(self, spec)
+        )

@@ -1,0 +1,266 @@
+"""DataParallel, with real replicas in real threads on the CPU."""
+
+import collections
+import copy
+import dataclasses
+import threading
+import types
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from zoo import Holder, Marked, marked
+
+from tensorcast import DataParallel, TensorcastError, Transfer
+
+TWO, THREE = ["cpu"] * 2, ["cpu"] * 3
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def parallel(function, devices=TWO, **options):
+    return DataParallel(Calls(function), devices, **options)
+
+
+def run(model, x):
+    output = model(x)
+    return output, torch.autograd.grad(output.square().sum(), list(model.parameters()))
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x.flatten(2))[0]
+
+
+@pytest.mark.parametrize("n", [1, 2, 7])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Sequential(nn.ReLU(True), nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Flatten()),
+        lambda: Recurrent(16, 2, batch_first=True),
+    ],
+)
+def test_outputs_and_gradients_equal_one_devices(build, n):
+    model, x = build(), torch.randn(n, 3, 4, 4)
+    before = x.clone()
+    with warnings.catch_warnings(action="error"):
+        result = run(DataParallel(model, THREE), x)
+    assert torch.equal(x, before)
+    torch.testing.assert_close(result, run(model, x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("n", [2, 3])
+def test_faster_rcnn(n):
+    detection = pytest.importorskip("torchvision.models.detection")
+    backbone = nn.Conv2d(3, 8, 8, 8)
+    backbone.out_channels = 8
+    model = detection.FasterRCNN(backbone, 3, 32, 32, box_score_thresh=0, rpn_post_nms_top_n_test=5).eval()
+    images = [torch.rand(3, 32, 32) for _ in range(n)]
+
+    def outcome(module):
+        output = module(images)
+        score = sum(found["scores"].sum() for found in output)
+        return output, torch.autograd.grad(score, backbone.weight)
+
+    with warnings.catch_warnings(action="error"):
+        result = outcome(DataParallel(model, TWO, samples="^"))
+    assert len(result[0][0]["boxes"]) > 0
+    torch.testing.assert_close(result, outcome(model), rtol=1e-4, atol=1e-4)
+
+    targets = [{"boxes": torch.tensor([[1.0, 1, 20, 20]]), "labels": torch.tensor([1])}] * n
+    losses = DataParallel(model.train(), TWO)(images, targets)
+    assert [loss.shape for loss in losses.values()] == [(2,)] * 4
+
+
+def test_it_is_a_drop_in():
+    model = nn.Linear(2, 2)
+    ours, torchs = DataParallel(model, TWO, "cpu", 0), nn.DataParallel(nn.Linear(2, 2))
+    torchs.load_state_dict(ours.state_dict()), ours.load_state_dict(torchs.state_dict())
+    assert (ours.module, isinstance(ours, nn.DataParallel)) == (model, True)
+    assert copy.deepcopy(ours)(torch.ones(3, 2)).shape == (3, 2)
+    alone = parallel(lambda x: x.sum(), ["cpu"])
+    assert type(alone.mean(alone(marked()))) is torch.Tensor
+    assert parallel(lambda x: x.cumsum(1), dim=1)(torch.ones(1, 4)).tolist() == [[1, 2, 1, 2]]
+    assert parallel(lambda: "no samples")() == "no samples"
+    assert parallel(lambda x: x, output_device="meta")(torch.ones(2)).is_meta
+
+
+def test_what_replicas_get():
+    seen, barrier = [], threading.Barrier(2, timeout=30)
+
+    def record(x, **rest):
+        barrier.wait()
+        seen.append(types.SimpleNamespace(x=x, **rest))
+
+    log, options, holder = collections.deque(), {"empty": []}, Holder(torch.arange(3), 1, "a")
+    weights = torch.ones(5)
+    model = parallel(record, shared="w")
+    assert model(marked(3), names=list("abc"), log=log, options=options, holder=holder, w=weights) is None
+    a, b = sorted(seen, key=lambda shard: shard.names)
+    assert (a.x.tolist(), type(a.x), b.names, b.holder.x.tolist()) == ([0, 1], torch.Tensor, ["c"], [2])
+    assert a.log is b.log is log
+    assert a.options == b.options == options
+    assert len({id(o["empty"]) for o in (a.options, b.options, options)}) == 3
+    assert a.w.tolist() == b.w.tolist() == weights.tolist()
+
+
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+    loss: torch.Tensor
+    kind: str
+
+
+@pytest.mark.parametrize("n", [2, 4, 5])
+def test_outputs(n):
+    x = torch.arange(float(n))[:, None]
+    result = parallel(lambda x: Output(x, x.sum(), "logits"))(x)
+    assert (result.logits.tolist(), result.loss.shape, result.kind) == (x.tolist(), (2,), "logits")
+    assert [y.shape for y in parallel(lambda x: (x.sum(), x.sum()))(x)] == [(2,), (2,)]
+    assert [len(y) for y in parallel(lambda x: (x, x.repeat(3, 1)))(x)] == [n, 3 * n]
+    assert parallel(lambda x: [str(int(row)) for row in x])(x) == [str(i) for i in range(n)]
+    found = parallel(lambda x: [{"boxes": row.expand(len(x))} for row in x])(x)
+    assert [int(each["boxes"][0]) for each in found] == list(range(n))
+
+
+def test_outputs_that_need_a_pattern():
+    x = torch.ones(4, 3)
+    for function, message, remedy, expected in [
+        (lambda x: {"h": (x, x)}, "output_fields", {"output_fields": "h"}, 2),
+        (lambda x: {"h": (x, x)}, "output_samples", {"output_samples": "h"}, 4),
+        (lambda x: {"h": (8, 8, 8)}, "3 entries", {"output_fields": "h"}, 3),
+    ]:
+        with pytest.raises(TensorcastError, match=message):
+            parallel(function)(x)
+        assert len(parallel(function, **remedy)(x)["h"]) == expected
+    with pytest.raises(TensorcastError, match="differs"):
+        parallel(len)(x[:3])
+
+
+@pytest.mark.parametrize("as_hooks", [False, True])
+def test_a_models_hook_runs_on_each_replica_with_its_shard(as_hooks):
+    calls = []
+
+    class Model(nn.Module):
+        def transfer_batch_to_device(self, batch, device):
+            calls.append((self is not model, type(batch.x), len(batch.x), device.type))
+            return batch
+
+        def forward(self, batch):
+            return batch.x
+
+    model = Model()
+    transfer = Transfer(dtype="bf16", hooks=model if as_hooks else None)
+    batch = Holder(marked(3), 1, "a")
+    assert DataParallel(model, TWO, transfer=transfer)(batch).dtype == torch.bfloat16
+    assert sorted(calls, key=str) == [(True, Marked, 1, "cpu"), (True, Marked, 2, "cpu")]
+    assert type(DataParallel(model, TWO, transfer=False)(batch)) is Marked
+    assert len(calls) == 2
+
+
+def test_hooks_see_the_batch_as_it_was_passed():
+    forms = []
+
+    class Look(Transfer):
+        def on_before_batch_transfer(self, batch):
+            forms.append(type(batch))
+            return batch
+
+    model, x = parallel(lambda *args, **kwargs: None, transfer=Look()), torch.ones(1)
+    model(x), model(x, x), model(a=x), model(x, a=x)
+    assert forms == [torch.Tensor, tuple, dict, tuple]
+    hooks = types.SimpleNamespace(on_after_batch_transfer=lambda batch: x)
+    with pytest.raises(TensorcastError, match="in the form that it was given"):
+        parallel(max, transfer=Transfer(hooks=hooks))(x, a=x)
+
+
+def test_the_first_replicas_buffers_persist():
+    class Model(nn.BatchNorm1d):
+        def forward(self, x):
+            self.total = self.total + x.sum()
+            return super().forward(x)
+
+    model, x = Model(1), torch.arange(4.0)[:, None]
+    model.register_buffer("total", torch.zeros(()))
+    alone = copy.deepcopy(model)
+    DataParallel(model, TWO)(x), alone(x[:2])
+    torch.testing.assert_close(model.state_dict(), alone.state_dict())
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_trains_as_on_one_device(norm):
+    def trained(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(norm(nn.Linear(5, 5)))
+        wrapped, optimizer = wrap(model), torch.optim.SGD(model.parameters(), 0.1)
+        for x in torch.rand(4, 6, 5):
+            optimizer.zero_grad()
+            wrapped(x).square().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    with warnings.catch_warnings(action="error"):
+        result = trained(lambda model: DataParallel(model, THREE))
+    torch.testing.assert_close(result, trained(lambda model: model))
+
+
+def test_a_lost_update_warns_once():
+    class Counts(nn.Module):
+        count = 0
+
+        def forward(self, x):
+            self.count += 1
+            return x
+
+    model = DataParallel(nn.Sequential(Counts()), TWO)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        model(torch.ones(2)), model(torch.ones(2))
+    assert ["`0.count`" in str(w.message) for w in seen] == [True]
+
+
+def test_modes_reach_the_replicas():
+    def modes(x):
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return {"grad": grad, "inference": inference, "dtype": str((x @ x.T).dtype)}
+
+    model, x = parallel(modes), torch.ones(2, 2)
+    assert model(x) == modes(x)
+    for mode in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu", torch.float16)):
+        with mode:
+            assert model(x) == modes(x)
+
+
+def test_methods_stored_on_the_instance_run_on_the_replica():
+    class Model(nn.Module):
+        def which(self, x):
+            return self is model
+
+    model = Model()
+    model.forward = model.which
+    assert DataParallel(model, TWO)(torch.ones(2)) is False
+    model.forward = lambda x: x
+    with pytest.raises(TensorcastError, match="tied to the original"):
+        DataParallel(model, TWO)(torch.ones(2))
+
+
+def test_errors():
+    with pytest.raises(ZeroDivisionError) as caught:
+        parallel(lambda x: 1 / (len(x) - 1))(torch.ones(3))
+    assert caught.value.__notes__ == ["tensorcast: raised in replica 1 on cpu"]
+    with pytest.raises(TensorcastError, match="must list devices"):
+        parallel(max, "cpu")
+    with pytest.raises(TensorcastError, match="`weight` is on meta"):
+        DataParallel(nn.Linear(1, 1, device="meta"), TWO)(torch.ones(2, 1))
+    with pytest.raises(TensorcastError, match="TorchScript"):
+        DataParallel(torch.jit.script(nn.ReLU()), TWO)(torch.ones(2))
+    model = parallel(lambda x: x)
+    with pytest.raises(TensorcastError, match="one value for each of 2"):
+        model.mean(model(torch.ones(3)))

@@ -1,0 +1,161 @@
+"""TransferMixin in a real Trainer. As a script, this is one rank of the DDP test."""
+
+import dataclasses
+import sys
+
+import lightning
+import pytest
+import torch
+from launch import torchrun
+from torch import nn
+from torch.utils.data import DataLoader
+from torchvision import tv_tensors
+
+from tensorcast import Transfer
+from tensorcast.lightning import TransferMixin, TransferPrecision
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|overridden|logging interval)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    images: list
+    targets: list
+
+
+def collate(rows):
+    images = [tv_tensors.Image(torch.full((3, 2, 2 + row), float(row))) for row in rows]
+    box = tv_tensors.BoundingBoxes([[1001.0, 703, 1003, 705]], format="XYXY", canvas_size=(999, 1999))
+    return Batch(images, [{"boxes": box.clone()} for _ in rows])
+
+
+def loader():
+    return DataLoader(range(10), 4, collate_fn=collate)
+
+
+def fit(module, data=None, **options):
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        logger=False,
+        num_sanity_val_steps=0,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+    trainer.fit(module, *([data] if data else [loader(), loader()]))
+    return trainer
+
+
+class Base(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = nn.Linear(1, 1), set()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.seen.add(("hook", type(batch.images[0]), batch.images[0].dtype))
+        return batch
+
+    def training_step(self, batch):
+        self.seen.add(("step", type(batch.images[0]), batch.images[0].dtype))
+        assert batch.targets[0]["boxes"].tolist() == [[1001, 703, 1003, 705]]
+        return self.layer(batch.images[0].mean()[None]).sum()
+
+    def validation_step(self, batch):
+        mean = torch.stack([image.float().mean() for image in batch.images]).mean()
+        self.log_dict({"mean": mean}, sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+class Module(TransferMixin, Base):
+    pass
+
+
+class Data(TransferMixin, lightning.LightningDataModule):
+    transfer = Transfer(keep_dtype="boxes")
+
+    def train_dataloader(self):
+        return loader()
+
+    def val_dataloader(self):
+        return loader()
+
+
+def check(module, trainer, dtype=torch.float32):
+    assert module.seen == {("hook", tv_tensors.Image, torch.float32), ("step", torch.Tensor, dtype)}
+    assert trainer.callback_metrics["mean"].item() == pytest.approx(4.5)
+
+
+@pytest.mark.parametrize("data", [None, Data])
+def test_frozen_batches_hooks_and_weighted_metrics(data):
+    module = Module()
+    check(module, fit(module, data and data()))
+
+
+@pytest.mark.parametrize("data", [None, Data])
+def test_true_half_precision(data):
+    module = Module()
+    check(module, fit(module, data and data(), plugins=TransferPrecision("bf16-true")), torch.bfloat16)
+
+
+def test_on_the_data_module_alone():
+    module = Base()
+    fit(module, Data(), limit_val_batches=0)
+    assert ("step", torch.Tensor, torch.float32) in module.seen
+    assert ("hook", tv_tensors.Image, torch.float32) in module.seen
+
+
+def test_the_plugin_alone():
+    module = Base()
+    fit(module, plugins=TransferPrecision("bf16-true"), limit_val_batches=0)
+    assert ("step", tv_tensors.Image, torch.bfloat16) in module.seen
+
+
+def test_hooks_chain_through_super_and_run_once():
+    calls = []
+
+    class Child(Module):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            calls.append("move")
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            batch = super().on_after_batch_transfer(batch, dataloader_idx)
+            calls.append(type(batch.images[0]))
+            return batch
+
+    module = Child()
+    module.transfer = Transfer(hooks=module)
+    check(module, fit(module))
+    assert calls == ["move", tv_tensors.Image] * 6
+
+
+def test_warnings():
+    class Doubtful(TransferMixin, lightning.LightningModule):
+        def validation_step(self, batch):
+            self.log("value", 1.0)
+
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, precision="bf16-true", enable_progress_bar=False)
+    batches = DataLoader([{"x": torch.ones(2), "w": torch.ones(3)}], None)
+    with pytest.warns(UserWarning, match="tensorcast") as seen:
+        trainer.validate(Doubtful(), batches, verbose=False)
+    text = " ".join(str(w.message) for w in seen)
+    assert "count_samples" in text
+    assert 'TransferPrecision("bf16-true")' in text
+
+
+def test_two_processes():
+    result = torchrun(__file__)
+    assert result.stdout.count("passed\n") == 2, result.stderr
+
+
+if __name__ == "__main__":
+    for dtype, plugins in ((torch.float32, []), (torch.bfloat16, [TransferPrecision("bf16-true")])):
+        module = Module()
+        check(module, fit(module, strategy="ddp", devices=2, plugins=plugins), dtype)
+        first, second = module.all_gather(module.layer.weight.float())
+        assert first == second
+    sys.stdout.write("passed\n")
