@@ -26,7 +26,9 @@ class Setup:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
 
-    def in_turns(self, contenders: Contenders, rounds: int, calls: int = 1) -> dict[str, list[float]]:
+    def in_turns(
+        self, contenders: Contenders, rounds: int, calls: int = 1
+    ) -> dict[str, list[float]]:
         """Seconds per call for each contender, once a round and in a shuffled order."""
         rounds, calls = self.pick((rounds, calls), (2, 1))
         times: dict[str, list[float]] = {name: [] for name in contenders}

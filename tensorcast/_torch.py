@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['subclasses_off', 'as_subclass', 'MARKS', 'STORED', 'Function', 'PROGRESS', 'never_compiled', 'alias', 'is_parameter',
-           'pytree_rule', 'sparse_parts', 'shared_bytes', 'iterates_as_stock', 'stop_workers', 'constant_when_compiled',
-           'unwrap', 'own_state', 'blank_replica', 'version_of']
+           'pytree_rule', 'sparse_parts', 'shared_bytes', 'iterates_as_stock', 'stop_workers', 'compiled_only_inline',
+           'constant_when_compiled', 'admit_to_graphs', 'unwrap', 'own_state', 'blank_replica', 'version_of']
 
-# %% ../nbs/internals/00_torch.ipynb #a85b87e9
+# %% ../nbs/internals/00_torch.ipynb #1e063722
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -58,7 +59,7 @@ def pytree_rule(cls: type) -> Any:
     "The `flatten_fn` and `unflatten_fn` that `cls` is registered with, or `None`."
     return _pytree.SUPPORTED_NODES.get(cls)
 
-# %% ../nbs/internals/00_torch.ipynb #84c25e65
+# %% ../nbs/internals/00_torch.ipynb #749fa1ae
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -94,10 +95,27 @@ def stop_workers(iterator: Any) -> None:
         shutdown()
 
 
+def compiled_only_inline(function: Function) -> Function:
+    "Let a caller's graph include `function`, but never give it a graph of its own."
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def constant_when_compiled(function: Function) -> Function:
     "`torch.compiler.assume_constant_result`, without importing the compiler."
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+@constant_when_compiled
+def admit_to_graphs(cls: type) -> bool:
+    "Let `cls` past the check on a compiled graph's first run, which rejects unknown subclasses."
+    wrappers = vars(importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers"))
+    if cls not in wrappers["HANDLED_TYPES"]:
+        wrappers["HANDLED_TYPES"] += (cls,)
+    return True
 
 
 # `torch.compiler.disable`, without importing the compiler until the function is called.

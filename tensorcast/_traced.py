@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['TracedCast']
 
-# %% ../nbs/internals/08_traced.ipynb #e8be28f2
+# %% ../nbs/internals/08_traced.ipynb #474d2a4c
 from collections import OrderedDict, UserDict
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from ._patterns import patterns_of
 from ._torch import constant_when_compiled
 from .cast import decorates
 
-# %% ../nbs/internals/08_traced.ipynb #3972d802
+# %% ../nbs/internals/08_traced.ipynb #cc99ad45
 @constant_when_compiled
 def _form(cls: Any) -> str:
     kind = kind_of(cls)
@@ -32,7 +31,7 @@ def _form(cls: Any) -> str:
         return "sequence"
     if cls in (dict, OrderedDict):
         return "dict"
-    if "transformers.ModelOutput" in lineage(cls) or cls is SimpleNamespace:
+    if "transformers.ModelOutput" in lineage(cls):
         return "keywords"
     if issubclass(cls, tuple) and (hasattr(cls, "_fields") or hasattr(cls, "n_fields")):
         return "unknown" if cls.__dictoffset__ and "_fields" not in vars(cls) else "tuple"
@@ -98,7 +97,7 @@ class TracedCast:
 
 def _rebuild(cls: Any, form: str, children: dict[Any, Any]) -> Any:
     if form == "dict":
-        return cls(children)
+        return children if cls is dict else OrderedDict(children)
     if form == "keywords":
         return cls(**children)
     if form == "attributes":

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cast_forward']
 
-# %% ../nbs/api/09_boundary.ipynb #fb0aedcc
+# %% ../nbs/api/09_boundary.ipynb #6ef9ca94
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ from torch.compiler import is_dynamo_compiling
 
 from ._arguments import DtypeLike, as_dtype
 from ._patterns import DTYPE, TYPE, Pattern, Patterns, as_patterns, convert_batch
-from ._torch import never_compiled, unwrap
+from ._torch import compiled_only_inline, never_compiled, unwrap
 from ._traced import TracedCast
 from .cast import Cast
 from .errors import TensorcastError
 
-# %% ../nbs/api/09_boundary.ipynb #cfd776bd
+# %% ../nbs/api/09_boundary.ipynb #d1d72a96
 _ATTRIBUTE = "_tensorcast_boundary"
 
 
@@ -80,6 +80,7 @@ class _Boundary:
         result = traced.visit(batch)
         return result if traced.complete else self.convert_outside_graph(batch, plain, dtype, last)
 
+    @compiled_only_inline
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         casts = self.casts
         names = [*self.names[: len(args)], *range(len(self.names), len(args))]
@@ -89,6 +90,7 @@ class _Boundary:
         arguments = self.cast(arguments | kwargs, casts.plain, casts.inputs, not casts.outputs)
         return tuple(arguments[name] for name in names), {key: arguments[key] for key in kwargs}
 
+    @compiled_only_inline
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         return self.cast(output, False, self.casts.outputs, True)
 

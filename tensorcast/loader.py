@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['DeviceLoader']
 
-# %% ../nbs/api/07_loader.ipynb #03580e31
+# %% ../nbs/api/07_loader.ipynb #019613c8
 import copy
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -20,8 +22,9 @@ from .errors import TensorcastError
 from .packing import Packed, pack_batch
 from .transfer import BEFORE, MOVE, Steps, Transfer
 
-# %% ../nbs/api/07_loader.ipynb #e377a2fc
+# %% ../nbs/api/07_loader.ipynb #414c7741
 T = TypeVar("T")
+_MACHINERY = ("torch.", "torchdata.", "multiprocessing.", "selectors")
 
 
 def _copies_ahead(steps: Steps) -> bool:
@@ -90,7 +93,7 @@ def _quiet(steps: Steps, applies: bool = True) -> Patterns:
     "`keep_device` for packing. The transfer itself warns of a glob that matches nothing."
     return Patterns("keep_device", steps.keep_device.given if applies else (), warns=False)
 
-# %% ../nbs/api/07_loader.ipynb #e66f26f3
+# %% ../nbs/api/07_loader.ipynb #609c8659
 class _SideStream:  # pragma: no cover (needs an accelerator)
     "Copies packed batches to a device while the consumer's stream computes."
 
@@ -111,6 +114,16 @@ class _SideStream:  # pragma: no cover (needs an accelerator)
         # kernels are pending. Fields are slices of the buffer, and free it with the last of them.
         for tensor in (packed.buffer, *packed.beside):
             tensor.record_stream(consumer)
+
+
+def _release(error: BaseException | None) -> None:
+    "Free the pipes that the loader's frames hold, since a notebook keeps the last traceback."
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").startswith(_MACHINERY):
+                with suppress(RuntimeError):  # Still running
+                    frame.clear()
+        error = error.__context__
 
 
 class _Fetched(NamedTuple):
@@ -190,6 +203,7 @@ class _Epoch(Iterator[Any]):
         except BaseException as error:
             self.failed = True
             self.close()
+            _release(error)
             if isinstance(error, StopIteration):  # It would end the epoch without a word
                 raise TensorcastError("a hook raised StopIteration.") from error
             raise

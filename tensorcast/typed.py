@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TypedTensor']
 
-# %% ../nbs/api/04_typed.ipynb #4d307bfa
+# %% ../nbs/api/04_typed.ipynb #bd73e592
 import copy
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ._objects import slots_of
-from ._torch import MARKS, STORED, alias, subclasses_off
+from ._torch import MARKS, STORED, admit_to_graphs, alias, subclasses_off
 from ._walk import Walk
 from .cast import decorates, metadata_of
 from .errors import TensorcastError
@@ -82,7 +82,7 @@ def _delegate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     result = func(*args, **kwargs)
     return originals.get(id(result), result)
 
-# %% ../nbs/api/04_typed.ipynb #f36c4fa5
+# %% ../nbs/api/04_typed.ipynb #40a16ab3
 class TypedTensor(Tensor):
     "A base class for tensors that carry a type and metadata through every op."
 
@@ -116,6 +116,7 @@ class TypedTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():  # It cannot trace an assignment to `__class__`
+            admit_to_graphs(cls)
             with subclasses_off():
                 return func(*args, **(kwargs or {}))
         if len(types) > 1 and any(_has_own_rules(other, cls) for other in types):

@@ -71,7 +71,10 @@ def loader():
 
 
 def custom_batch(rank):
-    for batches, transfer, calls in ((loader(), None, 5), (DeviceLoader(loader(), "cpu"), False, 0)):
+    for batches, transfer, calls in (
+        (loader(), None, 5),
+        (DeviceLoader(loader(), "cpu"), False, 0),
+    ):
         model = DistributedDataParallel(Net(rank), transfer=transfer, find_unused_parameters=True)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for batch in batches:
@@ -79,7 +82,9 @@ def custom_batch(rank):
             model(batch).backward()
             optimizer.step()
         assert model.module.transfers == calls
-        torch.testing.assert_close(model.module.state_dict(), single_process(torch.arange(20).split(4)))
+        torch.testing.assert_close(
+            model.module.state_dict(), single_process(torch.arange(20).split(4))
+        )
 
 
 def kept_on_the_cpu(rank):
@@ -99,10 +104,16 @@ def kept_on_the_cpu(rank):
 
 def accumulation(rank):
     expected = single_process(torch.arange(20).split(8))
-    for dtype, half, tolerance in (("fp32", False, 1e-5), ("fp16", True, 3e-3), ("bf16", True, 3e-2)):
+    for dtype, half, tolerance in (
+        ("fp32", False, 1e-5),
+        ("fp16", True, 3e-3),
+        ("bf16", True, 3e-2),
+    ):
         model, reductions = Net(rank), []
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        stepper = AmpStepper(model, optimizer, dtype, half_weights=half, accumulate=2, init_scale=64)
+        stepper = AmpStepper(
+            model, optimizer, dtype, half_weights=half, accumulate=2, init_scale=64
+        )
         ddp = DistributedDataParallel(model, find_unused_parameters=True)
 
         def count(seen, bucket):

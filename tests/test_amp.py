@@ -74,7 +74,9 @@ def test_each_mode_equals_its_reference(dtype, half_weights, accumulate):
     weights, norms, lrs = reference(DTYPES[dtype], half_weights, accumulate)
     stepper = stepper_of(dtype, half_weights=half_weights, accumulate=accumulate, clip_norm=0.5)
     results = [train(stepper, x) for x in X][accumulate - 1 :: accumulate]
-    assert [r.stepped for r in results] == [not r.overflowed for r in results] == [*np.isfinite(norms)]
+    assert (
+        [r.stepped for r in results] == [not r.overflowed for r in results] == [*np.isfinite(norms)]
+    )
     assert [r.grad_norm for r in results if r.stepped] == [n for n in norms if np.isfinite(n)]
     assert stepper.lrs == lrs
     full = stepper.full_state_dict()
@@ -233,7 +235,9 @@ def digits_accuracy(dtype, half_weights):
     x = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
     y, held = torch.tensor(digits.target), torch.arange(len(x)) % 5 == 0
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU(True), nn.Flatten(), nn.Linear(576, 10))
+    model = nn.Sequential(
+        nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU(True), nn.Flatten(), nn.Linear(576, 10)
+    )
     optimizer = torch.optim.Adam(model.parameters())
     scheduler = lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=6 * 23)
     stepper = AmpStepper(model, optimizer, dtype, half_weights=half_weights, scheduler=scheduler)

@@ -4,7 +4,6 @@ import collections
 import copy
 import dataclasses
 import pickle
-import types
 import warnings
 
 import pytest
@@ -111,7 +110,6 @@ def encoding(x, boxes):
 CONTAINERS = [
     lambda x, boxes: [x, {"boxes": boxes, "name": "a"}],
     lambda **items: collections.OrderedDict(items),
-    types.SimpleNamespace,
     Pair,
     Frozen,
     Slotted,
@@ -121,15 +119,16 @@ CONTAINERS = [
 
 
 @pytest.mark.parametrize("make", CONTAINERS)
-def test_compiles_once_with_no_graph_break(make):
+def test_a_part_of_a_model_compiles_once_with_no_graph_break(make):
     model, counter = Echo(), CompileCounter()
     cast_forward(model, inputs=HALF, outputs="fp64", keep_dtype="boxes")
-    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    compiled = torch.compile(lambda batch: model(batch), backend=counter, fullgraph=True)
     for _ in range(3):
         batch = make(x=torch.rand(2), boxes=torch.rand(2))
         result, expected = compiled(batch)[0], model(batch)[0]
         assert type(result) is type(batch)
-        assert dtypes(result) == [torch.float64, FULL]
+        for path, x in named_tensors(result):
+            assert x.dtype == (FULL if "boxes" in path else torch.float64)
         torch.testing.assert_close(dict(named_tensors(result)), dict(named_tensors(expected)))
     assert counter.frame_count == 1
 
@@ -140,7 +139,10 @@ def test_a_real_transformer_compiles_with_no_graph_break():
     model = transformers.DistilBertModel(config).to(HALF).eval()
     cast_forward(model, inputs=HALF, outputs=FULL)
     ids = torch.tensor([[30_001, 2]])
-    output = torch.compile(model, backend="eager", fullgraph=True)(input_ids=ids)
+    for whole in (model, lambda input_ids: model(input_ids)):
+        counter = CompileCounter()
+        output = torch.compile(whole, backend=counter, fullgraph=True)(input_ids=ids)
+        assert counter.frame_count == 1
     assert output.last_hidden_state.dtype == output[0].dtype == FULL
     assert torch.equal(output[0], model(ids)[0])
 
@@ -148,9 +150,11 @@ def test_a_real_transformer_compiles_with_no_graph_break():
 def test_aliases_and_other_containers_when_compiled():
     model, x = Echo(), torch.ones(2)
     cast_forward(model, inputs=HALF)
-    a, b, *_ = torch.compile(model, backend="eager", fullgraph=True)(x, x)
+    a, b, *_ = torch.compile(lambda a, b: model(a, b), backend="eager", fullgraph=True)(x, x)
     assert a is b
-    assert dtypes(torch.compile(model, backend="eager")(collections.deque([x]))) == [HALF]
+    assert dtypes(torch.compile(nn.Sequential(model), backend="eager")(collections.deque([x]))) == [
+        HALF
+    ]
 
 
 def test_a_fastai_image_works_in_a_compiled_model():

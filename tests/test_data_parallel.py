@@ -62,7 +62,16 @@ def test_faster_rcnn(n):
     detection = pytest.importorskip("torchvision.models.detection")
     backbone = nn.Conv2d(3, 8, 8, 8)
     backbone.out_channels = 8
-    model = detection.FasterRCNN(backbone, 3, 32, 32, box_score_thresh=0, rpn_post_nms_top_n_test=5).eval()
+    anchors = detection.rpn.AnchorGenerator(((16,),), ((1.0,),))
+    model = detection.FasterRCNN(
+        backbone,
+        3,
+        32,
+        32,
+        rpn_anchor_generator=anchors,
+        box_score_thresh=0,
+        rpn_post_nms_top_n_test=5,
+    ).eval()
     images = [torch.rand(3, 32, 32) for _ in range(n)]
 
     def outcome(module):
@@ -70,7 +79,7 @@ def test_faster_rcnn(n):
         score = sum(found["scores"].sum() for found in output)
         return output, torch.autograd.grad(score, backbone.weight)
 
-    with warnings.catch_warnings(action="error"):
+    with pytest.warns(UserWarning, match="box_roi_pool"):  # It fills a cache in its first pass
         result = outcome(DataParallel(model, TWO, samples="^"))
     assert len(result[0][0]["boxes"]) > 0
     torch.testing.assert_close(result, outcome(model), rtol=1e-4, atol=1e-4)
@@ -103,9 +112,17 @@ def test_what_replicas_get():
     log, options, holder = collections.deque(), {"empty": []}, Holder(torch.arange(3), 1, "a")
     weights = torch.ones(5)
     model = parallel(record, shared="w")
-    assert model(marked(3), names=list("abc"), log=log, options=options, holder=holder, w=weights) is None
+    assert (
+        model(marked(3), names=list("abc"), log=log, options=options, holder=holder, w=weights)
+        is None
+    )
     a, b = sorted(seen, key=lambda shard: shard.names)
-    assert (a.x.tolist(), type(a.x), b.names, b.holder.x.tolist()) == ([0, 1], torch.Tensor, ["c"], [2])
+    assert (a.x.tolist(), type(a.x), b.names, b.holder.x.tolist()) == (
+        [0, 1],
+        torch.Tensor,
+        ["c"],
+        [2],
+    )
     assert a.log is b.log is log
     assert a.options == b.options == options
     assert len({id(o["empty"]) for o in (a.options, b.options, options)}) == 3

@@ -115,9 +115,15 @@ def test_vision(tmp_path):
 
 
 def test_tabular():
-    frame = pd.DataFrame({"c": list("ab") * 20, "n": np.arange(40.0), "y": list("pq") * 20})
+    frame = pd.DataFrame({"kind": list("ab") * 20, "n": np.arange(40.0), "y": list("pq") * 20})
     dls = tabular.TabularDataLoaders.from_df(
-        frame, procs=[tabular.Categorify, tabular.Normalize], cat_names=["c"], cont_names=["n"], y_names="y", y_block=tabular.CategoryBlock(), bs=8
+        frame,
+        procs=[tabular.Categorify, tabular.Normalize],
+        cat_names=["kind"],
+        cont_names=["n"],
+        y_names="y",
+        y_block=tabular.CategoryBlock(),
+        bs=8,
     )
     learn = tabular.tabular_learner(dls, layers=[4], cbs=CastToTensor())
     assert seen(learn) == {torch.Tensor}
@@ -127,7 +133,11 @@ def test_tabular():
 def test_text():
     frame = pd.DataFrame({"text": ["a good film", "a bad one indeed"] * 10, "y": ["p", "n"] * 10})
     dls = text.TextDataLoaders.from_df(
-        frame, label_col="y", bs=4, tok_tfm=text.Tokenizer.from_df(0, text.BaseTokenizer(), n_workers=0), num_workers=0
+        frame,
+        label_col="y",
+        bs=4,
+        tok_tfm=text.Tokenizer.from_df(0, text.BaseTokenizer(), n_workers=0),
+        num_workers=0,
     )
     config = text.awd_lstm_clas_config | {"emb_sz": 8, "n_hid": 8, "n_layers": 1}
     learn = text.text_classifier_learner(

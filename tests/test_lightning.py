@@ -25,7 +25,9 @@ class Batch:
 
 def collate(rows):
     images = [tv_tensors.Image(torch.full((3, 2, 2 + row), float(row))) for row in rows]
-    box = tv_tensors.BoundingBoxes([[1001.0, 703, 1003, 705]], format="XYXY", canvas_size=(999, 1999))
+    box = tv_tensors.BoundingBoxes(
+        [[1001.0, 703, 1003, 705]], format="XYXY", canvas_size=(999, 1999)
+    )
     return Batch(images, [{"boxes": box.clone()} for _ in rows])
 
 
@@ -98,7 +100,9 @@ def test_frozen_batches_hooks_and_weighted_metrics(data):
 @pytest.mark.parametrize("data", [None, Data])
 def test_true_half_precision(data):
     module = Module()
-    check(module, fit(module, data and data(), plugins=TransferPrecision("bf16-true")), torch.bfloat16)
+    check(
+        module, fit(module, data and data(), plugins=TransferPrecision("bf16-true")), torch.bfloat16
+    )
 
 
 def test_on_the_data_module_alone():
@@ -109,9 +113,10 @@ def test_on_the_data_module_alone():
 
 
 def test_the_plugin_alone():
-    module = Base()
-    fit(module, plugins=TransferPrecision("bf16-true"), limit_val_batches=0)
-    assert ("step", tv_tensors.Image, torch.bfloat16) in module.seen
+    plugin = TransferPrecision("16-true")
+    assert plugin.convert_module(Base()).layer.weight.dtype == torch.float16
+    batch = plugin.convert_input(collate([1]))
+    assert (batch.images[0].dtype, batch.targets[0]["boxes"].dtype) == (torch.half, torch.float)
 
 
 def test_hooks_chain_through_super_and_run_once():
@@ -138,7 +143,9 @@ def test_warnings():
         def validation_step(self, batch):
             self.log("value", 1.0)
 
-    trainer = lightning.Trainer(accelerator="cpu", logger=False, precision="bf16-true", enable_progress_bar=False)
+    trainer = lightning.Trainer(
+        accelerator="cpu", logger=False, precision="bf16-true", enable_progress_bar=False
+    )
     batches = DataLoader([{"x": torch.ones(2), "w": torch.ones(3)}], None)
     with pytest.warns(UserWarning, match="tensorcast") as seen:
         trainer.validate(Doubtful(), batches, verbose=False)

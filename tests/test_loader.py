@@ -60,7 +60,7 @@ def epochs(loader):
         {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True},
         {"data": Stream(), "num_workers": 1},
     ],
-    ids=str,
+    ids=["no workers", "fork", "persistent", "spawn", "iterable"],
 )
 def test_the_same_batches_as_the_original_which_still_works(options):
     expected, original = epochs(loader_of(**options)), loader_of(**options)
@@ -166,11 +166,17 @@ def test_random_draws():
         return [(draw, torch.rand(1).item()) for draw in wrap(draws)]
 
     assert run(lambda x: DeviceLoader(x, "meta", prefetch=0)) == run(iter)
-    assert run(lambda x: DeviceLoader(x, "meta")) == run(lambda x: DeviceLoader(x, "meta")) != run(iter)
+    assert (
+        run(lambda x: DeviceLoader(x, "meta"))
+        == run(lambda x: DeviceLoader(x, "meta"))
+        != run(iter)
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}], ids=str
+)
 @pytest.mark.parametrize("taken", [0, 2, 6, 7])
 def test_resuming_matches_the_original(device, options, taken):
     stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
@@ -209,7 +215,7 @@ def leaves_nothing():
     before = resources()
 
     def check():
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 10
         while any(a > b for a, b in zip(resources(), before, strict=True)):
             assert time.monotonic() < deadline, (resources(), before)
             time.sleep(0.05)
@@ -240,7 +246,7 @@ def interrupt():
 def until_error(loader, error, match):
     seen = []
     with pytest.raises(error, match=match) as caught:
-        seen.extend(sample["id"] for batch in loader for sample in batch)
+        seen.extend(itertools.chain.from_iterable(map(lambda batch: ids([batch]), loader)))
     return seen, caught
 
 

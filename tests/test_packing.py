@@ -50,7 +50,18 @@ def test_zoo(name, device):
 
 
 @pytest.mark.parametrize(
-    "name", ["packed_sequence", "hf_batch_encoding", "hf_model_output", "tensor_dict", "pyg_batch", "tv_detection", "fastai_tensor_image", "fastcore_l", "return_types"]
+    "name",
+    [
+        "packed_sequence",
+        "hf_batch_encoding",
+        "hf_model_output",
+        "tensor_dict",
+        "pyg_batch",
+        "tv_detection",
+        "fastai_tensor_image",
+        "fastcore_l",
+        "return_types",
+    ],
 )
 def test_library_types_are_packed_and_pickle(name):
     batch, spec = zoo.CASES[name](zoo.plain)

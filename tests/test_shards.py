@@ -57,8 +57,8 @@ def test_round_trip(data, n, chunks):
         [t(8, 10), t(8, 10)],
         {"paths": ["a"] * 8, "n": torch.tensor(3), "x": t(8, 2)},
         {"x": np.ones((8, 2)), "scale": np.float32(2), "tags": {"a", "b"}},
-        {"views": [t(8, 2), t(8, 2)], "y": t(8)},
-        {"captions": [("a",) * 8, ("b",) * 8], "y": t(8)},
+        {"views": [t(8, 2)] * 4, "y": t(8)},
+        {"captions": [("a",) * 8] * 5, "y": t(8)},
         ({"x": t(8)}, {"y": t(8)}),
         collections.UserList([t(8), t(8)]),
         Frozen(t(8), [None] * 8),
@@ -110,11 +110,29 @@ def test_errors_name_a_remedy_that_works(batch, message, remedy, size):
     assert str(concat(split(batch, 2, **remedy), like=batch, **remedy)) == str(batch)
 
 
-@pytest.mark.parametrize("name", ["dict_custom_init", "default_dict", "mapping_proxy", "dc_frozen", "dc_validates", "attrs_slots", "pydantic_model", "plain_object", "to_returns_none", "fastcore_l", "deque_maxlen", "tensor_dict"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dict_custom_init",
+        "default_dict",
+        "mapping_proxy",
+        "dc_frozen",
+        "dc_validates",
+        "attrs_slots",
+        "pydantic_model",
+        "plain_object",
+        "to_returns_none",
+        "fastcore_l",
+        "deque_maxlen",
+        "tensor_dict",
+    ],
+)
 def test_zoo(name):
     batch, spec = zoo.CASES[name](zoo.plain)
     parts = split(batch, 3)
-    assert [(type(part), batch_size(part)) for part in parts] == [(type(batch), n) for n in (2, 1, 1)]
+    assert [(type(part), batch_size(part)) for part in parts] == [
+        (type(batch), n) for n in (2, 1, 1)
+    ]
     result = concat(parts, like=batch)
     assert (spec.snapshot(result), spec.data(result)) == (spec.snapshot(batch), spec.data(batch))
 
@@ -153,10 +171,17 @@ def test_jagged_and_sparse():
 
 def test_graphs():
     data = pytest.importorskip("torch_geometric.data")
-    graphs = [data.Data(x=t(n, 2), edge_index=torch.tensor([[0], [n - 1]]), name=str(n)) for n in (2, 4, 3)]
+    graphs = [
+        data.Data(x=t(n, 2), edge_index=torch.tensor([[0], [n - 1]]), name=str(n))
+        for n in (2, 4, 3)
+    ]
     batch = data.Batch.from_data_list(graphs, follow_batch=["x"])
     first, second = split(batch, 2)
-    assert (batch_size(batch), first.name, second.edge_index.tolist()) == (3, ["2", "4"], [[0], [2]])
+    assert (batch_size(batch), first.name, second.edge_index.tolist()) == (
+        3,
+        ["2", "4"],
+        [[0], [2]],
+    )
     assert str(concat([first, second]).to_dict()) == str(batch.to_dict())
     assert batch_size(graphs) == 3
     with pytest.raises(TensorcastError, match="cannot be cut"):
@@ -181,12 +206,21 @@ def test_a_registered_container():
         def __init__(self, rows):
             self.rows = rows
 
-    rule = {"flatten": lambda o: [], "rebuild": lambda o, c: Rows(o.rows), "size": lambda o: len(o.rows)}
+    rule = {
+        "flatten": lambda o: [],
+        "rebuild": lambda o, c: Rows(o.rows),
+        "size": lambda o: len(o.rows),
+    }
     register_container(Rows, **rule)
     assert batch_size(Rows("abc")) == 3
     with pytest.raises(TensorcastError, match="without `select`"):
         split(Rows("abc"), 2)
-    register_container(Rows, **rule, select=lambda o, s: Rows(o.rows[s]), join=lambda ps: Rows("+".join(p.rows for p in ps)))
+    register_container(
+        Rows,
+        **rule,
+        select=lambda o, s: Rows(o.rows[s]),
+        join=lambda ps: Rows("+".join(p.rows for p in ps)),
+    )
     assert concat(split([Rows("abc"), t(3)], 2))[0].rows == "ab+c"
 
 

@@ -47,7 +47,11 @@ def test_columns_and_totals():
     found = rows(batch)
     expected = ("Marked", "2×3×4×4", "float32", "cpu", "channels_last", False, 384, "subclass")
     assert found["image"][2:] == expected
-    assert [found[key].layout for key in ("sparse", "nested", "t")] == ["sparse_coo", "nested", "strided"]
+    assert [found[key].layout for key in ("sparse", "nested", "t")] == [
+        "sparse_coo",
+        "nested",
+        "strided",
+    ]
     assert [found[key].note for key in ("again", "far", "model", "own")] == [
         "same object as image",
         "requires grad",

@@ -55,7 +55,9 @@ def encoder():
     return nn.TransformerEncoder(layer, 2), torch.rand(2, 5, 16)
 
 
-@pytest.mark.parametrize("build", [resnet50, encoder, lambda: (nn.LSTM(4, 8, 2), torch.rand(5, 2, 4))])
+@pytest.mark.parametrize(
+    "build", [resnet50, encoder, lambda: (nn.LSTM(4, 8, 2), torch.rand(5, 2, 4))]
+)
 def test_the_same_graph_copies_and_values_as_a_plain_tensor(build):
     model, x = build()
     plain, plain_grads, plain_counts = work(model, x)
@@ -87,7 +89,8 @@ def sweep():
     for functions in torch.overrides.get_overridable_functions().values():
         for function in functions:
             name = getattr(function, "__name__", "")
-            if not name.startswith("_") or name.startswith("__") or name == "__get__":
+            patched = str(getattr(function, "__module__", "")).startswith("fast")
+            if not patched and (not name.startswith("_") or name.startswith("__")):
                 yield function
 
 
@@ -184,7 +187,9 @@ def saved(x):
 
 
 def through_worker(method):
-    return lambda x: next(iter(DataLoader([x, x], 2, num_workers=1, multiprocessing_context=method)))
+    return lambda x: next(
+        iter(DataLoader([x, x], 2, num_workers=1, multiprocessing_context=method))
+    )
 
 
 ROUTES = {
@@ -242,7 +247,7 @@ def test_formatting_and_slots():
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled(backend):
     torch.compiler.reset()
-    model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(32, 2))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Conv2d(3, 2, 1), nn.ReLU(inplace=True), nn.Flatten())
     x = torch.rand(2, 3, 4, 4)
     expected = work(model, x)[:2]
     result = work(torch.compile(model, backend=backend, fullgraph=True), Image(x, source="a"))[:2]

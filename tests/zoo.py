@@ -230,6 +230,7 @@ def dc_validates(t):
 @case
 def attrs_slots(t):
     import attrs
+
     return attrs.make_class("Slotted", ["x", "y", "id"], slots=True)(**fields(t)), xy_attrs()
 
 
@@ -289,6 +290,7 @@ def packed_sequence(t):
 def tokenizer():
     pytest.importorskip("transformers")
     from transformers import AutoTokenizer
+
     return AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased")
 
 
@@ -305,9 +307,15 @@ def hf_batch_encoding(t):
 def hf_model_output(t):
     pytest.importorskip("transformers")
     from transformers.modeling_outputs import BaseModelOutput
+
     batch = BaseModelOutput(last_hidden_state=t(), hidden_states=(t(2), t(5)))
     return batch, Spec(
-        lambda b: [b["last_hidden_state"], b.last_hidden_state, *b["hidden_states"], *b.hidden_states],
+        lambda b: [
+            b["last_hidden_state"],
+            b.last_hidden_state,
+            *b["hidden_states"],
+            *b.hidden_states,
+        ],
         lambda b: [b, b["hidden_states"]],
         lambda b: [list(b), b.attentions],
     )
@@ -317,9 +325,11 @@ def hf_model_output(t):
 def tensor_dict(t):
     pytest.importorskip("tensordict")
     from tensordict import TensorDict
+
     batch = TensorDict({"x": t(), "next": {"r": t(4, 1)}}, batch_size=[4])
     return batch, Spec(
-        lambda b: [b["x"], b["next"]["r"]], lambda b: [b, b["next"]],
+        lambda b: [b["x"], b["next"]["r"]],
+        lambda b: [b, b["next"]],
         lambda b: [tuple(b.batch_size), tuple(b["next"].batch_size)],
     )
 
@@ -327,6 +337,7 @@ def tensor_dict(t):
 def graph(t):
     pytest.importorskip("torch_geometric")
     from torch_geometric.data import Data
+
     return Data(x=t(), edge_index=torch.tensor([[0, 1], [1, 2]]), label="g")
 
 
@@ -339,6 +350,7 @@ def pyg_data(t):
 def pyg_batch(t):
     pytest.importorskip("torch_geometric")
     from torch_geometric.data import Batch
+
     return Batch.from_data_list([graph(t), graph(t)]), Spec(
         lambda b: [b.x, b.edge_index, b.batch, b.ptr],
         # to_data_list() needs the private slice tables to stay readable
@@ -350,11 +362,15 @@ def pyg_batch(t):
 def tv_detection(t):
     pytest.importorskip("torchvision")
     from torchvision import tv_tensors as tv
+
     sizes = [(2, (8, 9)), (3, (6, 5))]
     images = [tv.Image(t(3, *hw)) for _, hw in sizes]
     targets = [
-        {"boxes": tv.BoundingBoxes(t(n, 4), format="XYWH", canvas_size=hw),
-         "masks": tv.Mask(t(n, *hw, dtype=torch.uint8)), "image_id": n}
+        {
+            "boxes": tv.BoundingBoxes(t(n, 4), format="XYWH", canvas_size=hw),
+            "masks": tv.Mask(t(n, *hw, dtype=torch.uint8)),
+            "image_id": n,
+        }
         for n, hw in sizes
     ]
     return (images, targets), Spec(
@@ -368,6 +384,7 @@ def tv_detection(t):
 def fastai_tensor_image(t):
     pytest.importorskip("fastai")
     from fastai.torch_core import TensorCategory, TensorImage
+
     batch = (TensorImage(t(2, 3, 4, 4), img_size=(4, 4)), TensorCategory(t(2)))
     return batch, Spec(lambda b: [b[0], b[1]], values=lambda b: [b[0].img_size])
 
@@ -375,6 +392,7 @@ def fastai_tensor_image(t):
 @case
 def fastcore_l(t):
     from fastcore.foundation import L
+
     return L(list(fields(t).values())), xy_items()
 
 
@@ -456,8 +474,7 @@ def dag_40(t):
     for _ in range(40):
         batch = [batch, batch]
     return batch, Spec(
-        lambda b: spine(b, 40)[-1:], lambda b: spine(b, 39),
+        lambda b: spine(b, 40)[-1:],
+        lambda b: spine(b, 39),
         twins=lambda b: [(n[0], n[1]) for n in spine(b, 39)],
     )
-
-

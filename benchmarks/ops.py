@@ -1,0 +1,37 @@
+"""The time that a subclass adds to one small op."""
+
+import timeit
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from fastai.torch_core import TensorBase
+
+from benchmarks.steps import Bare, Image
+from benchmarks.timing import Setup, compare
+
+CALLS = 1000
+
+
+def run(setup: Setup) -> Iterator[dict[str, Any]]:
+    x = torch.rand(8)
+    tensors = {
+        "plain": x,
+        "tensorcast": Image(x),
+        "bare subclass": x.as_subclass(Bare),
+        "fastai": TensorBase(x),
+    }
+    for op in ("v + v", "v.relu()", "v[0]", "v.shape"):
+        timers = {name: timeit.Timer(op, globals={"v": v}) for name, v in tensors.items()}
+        times = setup.in_turns(
+            {name: lambda t=t: t.timeit(CALLS) for name, t in timers.items()}, 61
+        )
+        plain = times.pop("plain")
+        added = {
+            name: [(a - b) / CALLS for a, b in zip(seconds, plain, strict=True)]
+            for name, seconds in times.items()
+        }
+        yield compare(
+            f"{op}, against a bare subclass", added, against="bare subclass", at_most=1 / 2
+        )
+        yield compare(f"{op}, against fastai", added, against="fastai", at_most=1 / 3)
