@@ -1,9 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
-export PATH := $(PATH):$(BIN)
 
-.PHONY: demo test check bench gpu-check docs lab export
+.PHONY: demo test coverage check bench gpu-check export outputs docs lab
 
 # The demo needs less than development does, so it has its own, quicker set-up.
 $(VENV)/.demo: settings.ini setup.py
@@ -16,10 +15,13 @@ $(VENV)/.dev: $(VENV)/.demo
 	touch $@
 
 demo: $(VENV)/.demo
-	$(BIN)/python tools/run_notebook.py nbs/tutorials/01_fastai.ipynb
+	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/tutorials/01_fastai.ipynb
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+coverage: $(VENV)/.dev
+	$(MAKE) test ARGS=--cov
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -28,6 +30,7 @@ check: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks cpu $(ARGS)
+	$(MAKE) outputs ARGS="nbs/benchmarks.ipynb nbs/index.ipynb"
 
 # Installs nothing: it runs offline, in the project's environment if there is one, or in $(PYTHON)'s.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -38,6 +41,11 @@ gpu-check:
 export: $(VENV)/.dev
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	$(BIN)/python tools/readme.py
+
+outputs: $(VENV)/.dev
+	$(BIN)/python tools/store_outputs.py $(ARGS)
+	$(MAKE) export
 
 docs: $(VENV)/.dev
 	$(BIN)/python tools/build_docs.py

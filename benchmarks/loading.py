@@ -71,14 +71,14 @@ def run(setup: Setup) -> Iterator[dict[str, Any]]:
         yield compare(case, times, against="DataLoader", at_most=limit, descriptors=descriptors)
         yield compare(f"{case}, against consolidate", times, against="tensordict")
 
-    for side, batches in ((32, 50), (224, 10)):
+    for side, batches, rounds in ((32, 50, 101), (224, 10, 21)):
         stock = partial(loader, [(torch.rand(3, side, side), 1)] * 64, batches)
         loaders = {
             "tensorcast": DeviceLoader(stock(), "cpu"),
             "DataLoader": stock(),
             CONTROL: stock(),
         }
-        times = setup.in_turns({name: partial(drain, each) for name, each in loaders.items()}, 31)
+        times = setup.in_turns({name: partial(drain, each) for name, each in loaders.items()}, rounds)
         yield compare(
             f"dense, {side} px", per_batch(times, batches), against="DataLoader", at_most=1 / 0.95
         )

@@ -65,7 +65,7 @@ def compare(
 
     low, ratio, high = statistics.quantiles(ratios(subject), n=4, method="inclusive")
     control = statistics.median(ratios(CONTROL)) if CONTROL in times else None
-    noise = abs(control - 1) if control else 0
+    noise = abs(control - 1) if control and at_most == 1.02 else 0
     return {
         "case": case,
         "seconds": medians,

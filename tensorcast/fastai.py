@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CastToTensor']
 
-# %% ../nbs/api/14_fastai.ipynb #0b6d74d3
+# %% ../nbs/api/14_fastai.ipynb #7e2fefc0
 import inspect
 import warnings
 from typing import Any
@@ -22,8 +22,9 @@ try:
     from fastai.learner import Learner
     from fastai.torch_core import item_find
 except ModuleNotFoundError as error:
-    error.add_note('tensorcast.fastai needs the `fastai` extra: pip install ".[fastai]" in a clone')
-    raise
+    raise ModuleNotFoundError(
+        'tensorcast.fastai needs the `fastai` extra. In a clone: pip install ".[fastai]"'
+    ) from error
 
 # %% ../nbs/api/14_fastai.ipynb #ce98491c
 def _refuse(value: Any, consequence: str) -> TensorcastError:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TransferMixin', 'TransferPrecision']
 
-# %% ../nbs/api/15_lightning.ipynb #891eab5e
+# %% ../nbs/api/15_lightning.ipynb #c387b373
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -23,8 +23,9 @@ try:
     from lightning.pytorch.core.hooks import DataHooks
     from lightning.pytorch.plugins import HalfPrecision
 except ModuleNotFoundError as error:
-    error.add_note('tensorcast.lightning needs its extra: pip install ".[lightning]" in a clone')
-    raise
+    raise ModuleNotFoundError(
+        'tensorcast.lightning needs the `lightning` extra. In a clone: pip install ".[lightning]"'
+    ) from error
 
 # %% ../nbs/api/15_lightning.ipynb #e03a3eb6
 def _trainer_of(owner: Any) -> Any:

@@ -22,7 +22,7 @@ from .errors import TensorcastError
 from .packing import Packed, pack_batch
 from .transfer import BEFORE, MOVE, Steps, Transfer
 
-# %% ../nbs/api/07_loader.ipynb #414c7741
+# %% ../nbs/api/07_loader.ipynb #19d14eb1
 T = TypeVar("T")
 _MACHINERY = ("torch.", "torchdata.", "multiprocessing.", "selectors")
 
@@ -47,12 +47,15 @@ class _Sent(NamedTuple):
 
 
 class _PackingCollate:
-    def __init__(self, collate: Callable[[Any], Any], keep: Patterns) -> None:
-        self.collate, self.keep = collate, keep
+    def __init__(self, collate: Callable[[Any], Any], keep: Patterns, pins: bool) -> None:
+        self.collate, self.keep, self.pins = collate, keep, pins
 
-    def __call__(self, samples: Any) -> _Sent:
+    def __call__(self, samples: Any) -> Any:
+        batch = self.collate(samples)
         # Two tensors save one file at the price of a copy, so a dense `(x, y)` is left as it is.
-        return _Sent(pack_batch(self.collate(samples), self.keep, at_least=3))
+        packed = pack_batch(batch, self.keep, at_least=3)
+        # torch's pinning would change the containers of a bare batch.
+        return _Sent(packed) if self.pins or packed.buffer.numel() else batch
 
 
 class _Source:
@@ -76,8 +79,8 @@ class _Source:
             loader.next_iter_state = None
         steps = Steps(self.transfer)
         ahead = _copies_ahead(steps)
-        settings["collate_fn"] = _PackingCollate(loader.collate_fn, _quiet(steps, ahead))
-        settings["pin_memory"] = loader.pin_memory or (ahead and _has_streams(steps.device))
+        pins = settings["pin_memory"] = loader.pin_memory or (ahead and _has_streams(steps.device))
+        settings["collate_fn"] = _PackingCollate(loader.collate_fn, _quiet(steps, ahead), pins)
         vars(self.twin).update(settings)
         return self.twin
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Packed', 'pack']
 
-# %% ../nbs/api/06_packing.ipynb #2960cff0
+# %% ../nbs/api/06_packing.ipynb #0068a1b7
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,13 +19,13 @@ from ._arguments import DeviceLike, as_device
 from ._kinds import BUILT_IN
 from ._objects import TENSOR, Kind
 from ._patterns import DEVICE, Pattern, Patterns, convert_batch, patterns_of
-from ._torch import alias, shared_bytes
+from ._torch import alias, shared_bytes, slice_storage
 from ._walk import OPEN, Walk
 from .cast import dress, is_decorated, metadata_of
 from .errors import TensorcastError
 from .transfer import Move, moves_itself
 
-# %% ../nbs/api/06_packing.ipynb #d9bca998
+# %% ../nbs/api/06_packing.ipynb #439b1020
 T = TypeVar("T")
 _ALIGNMENT = 64  # A cache line, and enough for every dtype and for vector loads
 _LARGE = 256 * 1024  # From here on, a copy costs more than the file or the transfer that it saves
@@ -50,7 +50,11 @@ def _views(buffer: Tensor, fields: list[_Field]) -> list[Tensor]:
     blanks = {dtype: buffer.new_empty(0, dtype=dtype) for dtype in {field[2] for field in fields}}
     for start, stop, dtype, shape, strides in fields:
         if has_data and stop > start:
-            views.append(blanks[dtype].new().set_(storage[start:stop], 0, shape, strides))
+            views.append(
+                blanks[dtype].data.set_(
+                    slice_storage(storage, slice(start, stop)), 0, shape, strides
+                )
+            )
         else:
             views.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
     return views

@@ -22,14 +22,14 @@ from ._walk import Walk
 from .cast import decorates, metadata_of
 from .errors import TensorcastError
 
-# %% ../nbs/api/04_typed.ipynb #608b827d
+# %% ../nbs/api/04_typed.ipynb #7b4074b4
 def _unheld() -> int:
     "The reference count of an object that only one local variable holds."
     fresh = object()
     return getrefcount(fresh)
 
 
-_UNHELD = _unheld()
+_UNHELD, _SIZE = _unheld(), torch.Size
 
 
 def _operands(args: Any, kwargs: Any) -> Iterator[Any]:
@@ -82,7 +82,7 @@ def _delegate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     result = func(*args, **kwargs)
     return originals.get(id(result), result)
 
-# %% ../nbs/api/04_typed.ipynb #40a16ab3
+# %% ../nbs/api/04_typed.ipynb #904eeae1
 class TypedTensor(Tensor):
     "A base class for tensors that carry a type and metadata through every op."
 
@@ -127,12 +127,10 @@ class TypedTensor(Tensor):
 
         kind = type(result)
         if kind is Tensor:
-            if func in STORED:
-                return result
-            # Only a tensor that nobody else holds may have its class changed.
+            # Only a tensor that nobody else holds may change class. A holder in C++ counts too.
             if getrefcount(result) == _UNHELD:
                 result.__class__ = cls
-            elif any(result is operand for operand in _operands(args, kwargs)):
+            elif func in STORED or any(result is operand for operand in _operands(args, kwargs)):
                 return result
             else:
                 result = alias(result, cls)
@@ -142,7 +140,7 @@ class TypedTensor(Tensor):
                 plain = MARKS.isdisjoint(metadata)
                 result.__dict__ = metadata.copy() if plain else _metadata(cls, args, kwargs)
         elif (
-            kind is not torch.Size
+            kind is not _SIZE
             and isinstance(result, (tuple, list))
             and result
             and isinstance(result[0], Tensor)

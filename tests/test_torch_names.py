@@ -46,6 +46,8 @@ def test_sparse_parts(layout, count):
 def test_shared_bytes():
     buffer = _torch.shared_bytes(3)
     assert (buffer.is_shared(), buffer.tolist()) == (True, [0, 0, 0])
+    tail = _torch.slice_storage(buffer.untyped_storage(), slice(1, 3))
+    assert (tail.data_ptr(), tail.nbytes()) == (buffer.data_ptr() + 1, 2)
 
 
 def test_loader_names():

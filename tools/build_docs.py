@@ -1,0 +1,59 @@
+"""Build the site in `_docs/`, and check every link in it and in the README."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+ROOT = Path(__file__).parents[1]
+SITE = ROOT / "_docs"
+OUTSIDE = {"https://quarto.org"}  # Links that leave the site. The check is offline, so list each
+NO_QUARTO = """The site needs Quarto on the PATH. Get it from https://quarto.org, or from conda-forge:
+  micromamba create -y -p .quarto-env -c conda-forge quarto
+  micromamba run -p ./.quarto-env make docs"""
+
+
+class Page(HTMLParser):
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self.links: list[str] = []
+        self.ids: set[str | None] = {""}
+        self.feed(file.read_text("utf-8"))
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.ids.add(dict(attrs).get("id"))
+        self.links += [value for name, value in attrs if name in ("href", "src") and value]
+
+
+def dead_links() -> list[str]:
+    pages = {file: Page(file) for file in SITE.rglob("*.html")}
+    links = [(file, link) for file, page in pages.items() for link in page.links]
+    readme = ROOT / "README.md"
+    links += [(readme, link) for link in re.findall(r"\]\((.*?)\)", readme.read_text("utf-8"))]
+
+    def works(file: Path, link: str) -> bool:
+        url = urlsplit(link)
+        if url.scheme or url.netloc:
+            return url.scheme == "data" or link in OUTSIDE
+        target = (file.parent / unquote(url.path)).resolve() if url.path else file
+        return target.is_file() and (target not in pages or url.fragment in pages[target].ids)
+
+    print(f"checked {len(links)} links on {len(pages)} pages and in the README")
+    return [f"{file.relative_to(ROOT)}: {link}" for file, link in links if not works(file, link)]
+
+
+if __name__ == "__main__":
+    if not shutil.which("quarto"):
+        sys.exit(NO_QUARTO)
+    shutil.rmtree(ROOT / "_proc", ignore_errors=True)
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    nbdev = Path(sys.executable).with_name("nbdev-proc-nbs")
+    subprocess.run([nbdev], cwd=ROOT, env=environment, check=True)
+    subprocess.run(["quarto", "render", "--quiet"], cwd=ROOT / "_proc", check=True)
+    shutil.rmtree(SITE, ignore_errors=True)
+    shutil.move(ROOT / "_proc/_docs", SITE)
+    sys.exit("\n".join(f"dead link in {link}" for link in dead_links()) or None)

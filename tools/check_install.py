@@ -1,0 +1,48 @@
+"""Install the package in a clean environment outside the checkout, and run the README's example."""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+CHECKS = """
+import importlib, importlib.resources, sys, tensorcast
+assert tensorcast.__file__.startswith(sys.prefix)
+assert importlib.resources.files(tensorcast).joinpath("py.typed").is_file()
+for extra in ("fastai", "lightning"):
+    try:
+        importlib.import_module(f"tensorcast.{extra}")
+    except ImportError as error:
+        assert f".[{extra}]" in str(error), error
+    else:
+        raise AssertionError(f"{extra} is installed")
+"""
+
+
+def check(route: str, torch: str, folder: Path) -> None:
+    def run(*command: str | Path) -> None:
+        subprocess.run(command, cwd=folder, check=True)
+
+    source = f"git+{ROOT.as_uri()}"
+    if route != "git":
+        # Without `--wheel`, the wheel is built from the sdist, and leaves no build folder behind.
+        run(sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT)
+        source = str(next(folder.glob("*.whl" if route == "wheel" else "*.tar.gz")))
+    run(sys.executable, "-m", "venv", "env")
+    run(folder / "env/bin/pip", "install", "--quiet", f"torch=={torch}", source)
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[0]
+    run(folder / "env/bin/python", "-I", "-W", "ignore", "-c", example + CHECKS)
+    print(f"{route}: installed, and ran the README's example on torch {torch}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("routes", nargs="+", choices=["wheel", "sdist", "git"])
+    parser.add_argument("--torch", default="2.13.0", help="a release other than the tests' own")
+    args = parser.parse_args()
+    for route in args.routes:
+        with tempfile.TemporaryDirectory() as folder:
+            check(route, args.torch, Path(folder).resolve())
