@@ -22,7 +22,7 @@ from .errors import TensorcastError
 from .packing import Packed, pack_batch
 from .transfer import BEFORE, MOVE, Steps, Transfer
 
-# %% ../nbs/api/07_loader.ipynb #19d14eb1
+# %% ../nbs/api/07_loader.ipynb #f9273fe1
 T = TypeVar("T")
 _MACHINERY = ("torch.", "torchdata.", "multiprocessing.", "selectors")
 
@@ -53,6 +53,9 @@ class _PackingCollate:
     def __call__(self, samples: Any) -> Any:
         batch = self.collate(samples)
         # Two tensors save one file at the price of a copy, so a dense `(x, y)` is left as it is.
+        pair = type(batch) in (list, tuple) and len(batch) <= 2
+        if pair and not self.pins and all(type(x) is torch.Tensor and x.is_shared() for x in batch):
+            return batch
         packed = pack_batch(batch, self.keep, at_least=3)
         # torch's pinning would change the containers of a bare batch.
         return _Sent(packed) if self.pins or packed.buffer.numel() else batch

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TypedTensor']
 
-# %% ../nbs/api/04_typed.ipynb #bd73e592
+# %% ../nbs/api/04_typed.ipynb #c7c5d5ff
 import copy
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ._objects import slots_of
-from ._torch import MARKS, STORED, admit_to_graphs, alias, subclasses_off
+from ._torch import MARKS, STORED, admit_to_graphs, alias, call_plainly, subclasses_off
 from ._walk import Walk
 from .cast import decorates, metadata_of
 from .errors import TensorcastError
@@ -82,7 +82,7 @@ def _delegate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     result = func(*args, **kwargs)
     return originals.get(id(result), result)
 
-# %% ../nbs/api/04_typed.ipynb #904eeae1
+# %% ../nbs/api/04_typed.ipynb #888aa8aa
 class TypedTensor(Tensor):
     "A base class for tensors that carry a type and metadata through every op."
 
@@ -121,9 +121,10 @@ class TypedTensor(Tensor):
                 return func(*args, **(kwargs or {}))
         if len(types) > 1 and any(_has_own_rules(other, cls) for other in types):
             result = _delegate(func, args, kwargs)
+        elif kwargs:
+            result = call_plainly(func, types, args, kwargs)
         else:
-            with subclasses_off():
-                result = func(*args, **kwargs) if kwargs else func(*args)
+            result = call_plainly(func, types, args)
 
         kind = type(result)
         if kind is Tensor:

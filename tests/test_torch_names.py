@@ -25,6 +25,7 @@ def test_subclass_names():
     x = marked()
     with _torch.subclasses_off():
         assert type(x + 1) is torch.Tensor
+    assert type(_torch.call_plainly(torch.add, (), (x,), {"other": 1})) is torch.Tensor
     assert _torch.as_subclass(x, torch.Tensor).data_ptr() == x.data_ptr()
     assert _torch.is_parameter(nn.Parameter(x))
     assert set(vars(nn.Parameter(x))) | set(vars(nn.Buffer(x))) == _torch.MARKS
