@@ -78,7 +78,9 @@ def run(setup: Setup) -> Iterator[dict[str, Any]]:
             "DataLoader": stock(),
             CONTROL: stock(),
         }
-        times = setup.in_turns({name: partial(drain, each) for name, each in loaders.items()}, rounds)
+        times = setup.in_turns(
+            {name: partial(drain, each) for name, each in loaders.items()}, rounds
+        )
         yield compare(
             f"dense, {side} px", per_batch(times, batches), against="DataLoader", at_most=1 / 0.95
         )

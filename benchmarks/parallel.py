@@ -32,7 +32,8 @@ def run(setup: Setup) -> Iterator[dict[str, Any]]:
         times = setup.in_turns(contenders, 41, calls)
         yield compare(f"split and concat, {side} px", times, against="torch", at_most=1)
 
-    launch = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    launch = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d "
+    launch += "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     command = [sys.executable, *launch.split(), "-m", __name__, *setup.pick([], ["--tiny"])]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     times = json.loads(output.splitlines()[-1])

@@ -5,12 +5,10 @@
 # %% auto #0
 __all__ = ['Size', 'Nodes', 'Mode', 'Reading', 'is_array', 'anchored', 'refusal', 'Reader', 'aligned', 'witness_of', 'settle']
 
-# %% ../nbs/internals/10_reading.ipynb #35291502
+# %% ../nbs/internals/10_reading.ipynb #7d2ee2b4
 from collections.abc import Mapping, Sequence, Set
 from enum import Enum, auto
 from typing import Any, TypeAlias
-
-import torch
 
 from ._libraries import Rows, lineage
 from ._objects import INLINE, SEQUENCE, TENSOR
@@ -18,7 +16,7 @@ from ._patterns import Patterns
 from ._walk import Node, Path, extend, outline, refuse_cycle
 from .errors import TensorcastError, locate, show_path
 
-# %% ../nbs/internals/10_reading.ipynb #145d779c
+# %% ../nbs/internals/10_reading.ipynb #47d3b3e9
 Size: TypeAlias = tuple[int, ...]
 Nodes: TypeAlias = tuple[Node, ...]
 
@@ -39,7 +37,7 @@ class Reading:
     as_fields: dict[Size, str] | None = None
     conflict: Exception | None = None  # Why a size, or the reading as fields, does not fit
     children: Sequence["Reading"] = ()
-    root = settled = False
+    root = named = settled = False
 
     def __init__(self, nodes: Nodes, path: Path) -> None:
         self.nodes, self.path = nodes, path
@@ -80,7 +78,7 @@ def anchored(path: Path) -> str:
 def refusal(path: Path, message: str) -> Exception:
     return locate(TensorcastError(message), path)
 
-# %% ../nbs/internals/10_reading.ipynb #9375ee27
+# %% ../nbs/internals/10_reading.ipynb #f2faa4d8
 class Reader:
     def __init__(
         self,
@@ -114,7 +112,7 @@ class Reader:
         key = nodes, guide, asked, path if self.by_path else None
         if key not in self.done:
             reading = self.done[key] = Reading(nodes, path)
-            reading.root = root
+            reading.root, reading.named = root, asked is not None
             self.fit(reading, guide, asked)
         return self.done[key]
 
@@ -277,7 +275,7 @@ def _are_images(reading: Reading, dim: int) -> bool:
     shapes = {tuple(entry.value.shape) for entry in entries}
     return {shape[0] for shape in shapes} <= ({1, 3, 4} if len(shapes) > 1 else {3})
 
-# %% ../nbs/internals/10_reading.ipynb #dbdcb6fc
+# %% ../nbs/internals/10_reading.ipynb #0df3d778
 def _undecided(reading: Reading, seen: set[Reading]) -> list[Reading]:
     "The outermost sequences that could be read either way."
     if reading in seen or reading.mode not in (None, Mode.FIELDS):
@@ -334,11 +332,10 @@ def _settle(reader: Reader, reading: Reading, size: Size, follows: bool) -> None
         follows = follows or any(r.lengths() == size and r.holds_mappings() for r in beside)
         for child in reading.children:
             _settle(reader, child, size, follows)
-    elif reader.outputs and reading.mode is Mode.SAMPLES and reading.lengths() != size:
-        if reading.path not in reader.named:
-            lengths = f"{_show(reading.lengths())} entries for {_show(size)} samples"
-            remedy = reader.remedy(reading.path, Mode.SAMPLES, Mode.FIELDS)
-            raise refusal(reading.path, f"this sequence has {lengths}. Pass {remedy}.")
+    elif reading.mode is Mode.SAMPLES and reading.lengths() != size and not reading.named:
+        lengths = f"{_show(reading.lengths())} entries for {_show(size)} samples"
+        remedy = reader.remedy(reading.path, Mode.SAMPLES, Mode.FIELDS)
+        raise refusal(reading.path, f"this sequence has {lengths}. Pass {remedy}.")
 
 
 def _stores(reading: Reading) -> list[Reading]:

@@ -19,7 +19,7 @@ from ._kinds import SCALARS
 from ._torch import blank_replica, own_state
 from .errors import TensorcastError
 
-# %% ../nbs/internals/11_replicas.ipynb #ecd6d414
+# %% ../nbs/internals/11_replicas.ipynb #a97465d1
 def _replica(model: nn.Module, device: torch.device, first: bool) -> nn.Module:
     copies = {module: blank_replica(module) for module in model.modules()}
     moved: dict[Any, Tensor | None] = {None: None}
@@ -47,7 +47,7 @@ def replicate(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Modu
 
 
 def _rebind(model: nn.Module, replica: nn.Module) -> None:
-    "Point methods that are stored on the instance, such as `self.block = self.run`, at the replica."
+    "Point methods that are stored on the instance at the replica."
     copies = dict(zip(model.modules(), replica.modules(), strict=True))
     for module, copy in copies.items():
         for name, value in vars(module).items():
@@ -57,7 +57,7 @@ def _rebind(model: nn.Module, replica: nn.Module) -> None:
                 )
             elif name == "forward" and not isinstance(module, torch.jit.ScriptModule):
                 raise TensorcastError(
-                    f"the `forward` of a {type(module).__name__} was replaced by a function that is "
+                    f"the `forward` of a {type(module).__name__} was replaced by a function "
                     "tied to the original, so no replica would run. Use hooks, as `cast_forward` "
                     "does, and DistributedDataParallel for a compiled model."
                 )

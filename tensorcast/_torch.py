@@ -62,7 +62,7 @@ def pytree_rule(cls: type) -> Any:
     "The `flatten_fn` and `unflatten_fn` that `cls` is registered with, or `None`."
     return _pytree.SUPPORTED_NODES.get(cls)
 
-# %% ../nbs/internals/00_torch.ipynb #35a028fc
+# %% ../nbs/internals/00_torch.ipynb #31684380
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -76,7 +76,7 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
 
 
 # `storage[start:stop]`, without the Python wrapper that takes most of its time.
-slice_storage: Callable[[Any, slice], Any] = torch._C.StorageBase.__getitem__  # type: ignore[attr-defined]
+slice_storage: Callable[[Any, slice], Any] = vars(torch._C.StorageBase)["__getitem__"]
 
 
 def shared_bytes(size: int) -> Tensor:

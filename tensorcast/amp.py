@@ -70,7 +70,7 @@ def _check_parts(model: Any, optimizer: Any, scheduler: Any, clip_norm: Any) -> 
             f"`clip_norm` must be positive, or None for no clipping: {clip_norm!r}."
         )
 
-# %% ../nbs/api/10_amp.ipynb #20ca8357
+# %% ../nbs/api/10_amp.ipynb #8fb297ba
 class AmpStepper:
     "The optimizer step of a plain PyTorch loop, in mixed precision."
 
@@ -80,7 +80,7 @@ class AmpStepper:
         optimizer: Optimizer,
         dtype: DtypeLike,  # float16 with loss scaling, bfloat16, or float32 for off
         *,
-        half_weights: bool = False,  # Keep the model in `dtype`, and float32 masters in the optimizer
+        half_weights: bool = False,  # Keep the model in `dtype`, with float32 masters
         accumulate: int = 1,  # Micro-batches in a group, which ends with one update
         clip_norm: float | None = None,  # Clip the gradients' total norm to this
         scheduler: LRScheduler | None = None,  # Advanced after each update

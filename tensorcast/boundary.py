@@ -22,7 +22,7 @@ from ._traced import TracedCast
 from .cast import Cast
 from .errors import TensorcastError
 
-# %% ../nbs/api/09_boundary.ipynb #d1d72a96
+# %% ../nbs/api/09_boundary.ipynb #9f996f2d
 _ATTRIBUTE = "_tensorcast_boundary"
 
 
@@ -117,7 +117,7 @@ def _modules(model: Any) -> list[nn.Module]:
     if isinstance(model, list | tuple | nn.ModuleList):
         return [module for member in model for module in _modules(member)]
     raise TensorcastError(
-        f"`model` must be a module with a `forward`, or a dict of them; got a {type(model).__name__}."
+        f"`model` must be a module, or a dict of modules; got a {type(model).__name__}."
     )
 
 

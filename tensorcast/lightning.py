@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TransferMixin', 'TransferPrecision']
 
-# %% ../nbs/api/15_lightning.ipynb #c387b373
+# %% ../nbs/api/15_lightning.ipynb #fe6cb45d
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +14,9 @@ import torch
 from torch import nn
 
 from .cast import Cast, to_dtype
-from .transfer import written_by_user
 from .errors import TensorcastError
 from .shards import batch_size
-from .transfer import AFTER, BEFORE, HOOKS, Steps, Transfer, as_transfer
+from .transfer import AFTER, BEFORE, HOOKS, Steps, Transfer, as_transfer, written_by_user
 
 try:
     from lightning.pytorch.core.hooks import DataHooks
@@ -75,7 +74,7 @@ def _entry(name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
     vars(entry)["inner_hook"] = hook
     return entry
 
-# %% ../nbs/api/15_lightning.ipynb #e5177a16
+# %% ../nbs/api/15_lightning.ipynb #7f98c189
 class TransferMixin:
     "List it before `LightningModule` or `LightningDataModule`, and optionally set `transfer`."
 
@@ -100,7 +99,7 @@ class TransferMixin:
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int = 0
     ) -> Any:
-        "Override it as in Lightning. The default is `to_device`, with the transfer's `keep_device`."
+        "Override it as in Lightning. The default is `to_device`, with `keep_device`."
         return Steps(as_transfer(self.transfer), device).default_move(batch)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:

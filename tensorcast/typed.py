@@ -82,13 +82,13 @@ def _delegate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     result = func(*args, **kwargs)
     return originals.get(id(result), result)
 
-# %% ../nbs/api/04_typed.ipynb #888aa8aa
+# %% ../nbs/api/04_typed.ipynb #458977e5
 class TypedTensor(Tensor):
     "A base class for tensors that carry a type and metadata through every op."
 
     def __new__(
         cls,
-        data: Any,  # A tensor, whose storage and gradients are shared, or anything `as_tensor` takes
+        data: Any,  # A tensor, whose storage is shared, or anything that `as_tensor` takes
         **metadata: Any,  # Becomes attributes
     ) -> Self:
         if taken := [name for name in metadata if hasattr(Tensor, name) or name in MARKS]:

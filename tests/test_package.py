@@ -67,12 +67,16 @@ def test_a_call_keeps_its_arguments_type(tmp_path):
 def test_modules_import_only_from_those_before_them():
     cells = json.loads((ROOT / "nbs/contributing.ipynb").read_text("utf-8"))["cells"]
     table = "".join(cells[0]["source"]).partition("| Modules |")[2].partition("\n\n")[0]
-    order = [name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])]
+    order = [
+        name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])
+    ]
     files = {file.stem: file for file in (ROOT / "tensorcast").glob("*.py")}
     assert sorted(order) == sorted(files.keys() - {"__init__", "_modidx"})
     for index, name in enumerate(order):
         nodes = ast.walk(ast.parse(files[name].read_text("utf-8")))
-        imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.level}
+        imported = {
+            node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.level
+        }
         assert imported <= set(order[:index]), name
 
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 ROOT = Path(__file__).parents[1]
 SITE = ROOT / "_docs"
 OUTSIDE = {"https://quarto.org"}  # Links that leave the site. The check is offline, so list each
-NO_QUARTO = """The site needs Quarto on the PATH. Get it from https://quarto.org, or from conda-forge:
+NO_QUARTO = """The site needs Quarto. Get it from https://quarto.org, or from conda-forge:
   micromamba create -y -p .quarto-env -c conda-forge quarto
   micromamba run -p ./.quarto-env make docs"""
 

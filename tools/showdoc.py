@@ -7,7 +7,9 @@ from typing import Any
 from fastcore.docments import MarkdownRenderer
 
 # The modules that annotations come from only add noise to a signature.
-QUALIFIERS = re.compile(r"\b(?:collections\.abc|typing|__main__|tensorcast\.\w+|torch\.(?:nn|optim)[a-z_.]*)\.(?=[A-Z])")
+QUALIFIERS = re.compile(
+    r"\b(?:collections\.abc|typing|__main__|tensorcast\.\w+|torch\.(?:nn|optim)[a-z_.]*)\.(?=[A-Z])"
+)
 
 
 def definition(symbol: Any) -> str:

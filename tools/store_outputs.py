@@ -11,7 +11,9 @@ if __name__ == "__main__":
     for file in [*map(Path, sys.argv[1:])] or everything:
         print(file, flush=True)
         notebook = nbformat.read(file, 4)
-        NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": file.parent}}).execute()
+        NotebookClient(
+            notebook, record_timing=False, resources={"metadata": {"path": file.parent}}
+        ).execute()
         for cell in notebook.cells:
             if cell.cell_type == "code":  # Other libraries' warnings name paths on this machine
                 cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
