@@ -5,71 +5,73 @@
 # %% auto #0
 __all__ = ['Masters']
 
-# %% ../nbs/internals/09_masters.ipynb #6331d261
-import dataclasses
+# %% ../nbs/internals/09_masters.ipynb #2fc1095f
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._torch import version_of
-from .boundary import Casts, casts_of, set_casts
+from ._torch import norms_of, version_of
+from .boundary import Casts, require_casts
 
-# %% ../nbs/internals/09_masters.ipynb #e9bb92e1
+# %% ../nbs/internals/09_masters.ipynb #71e1792f
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def _is_a(module: nn.Module, word: str) -> bool:
+def _is_norm(module: nn.Module) -> bool:
     return not any(module.children()) and any(
-        word in base.__name__ for base in type(module).__mro__
+        "Norm" in cls.__name__ for cls in type(module).__mro__
     )
-
-
-def _own_floats(module: nn.Module) -> list[Tensor]:
-    tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 
 class Masters:
     def __init__(self, model: nn.Module, optimizer: Optimizer, dtype: torch.dtype) -> None:
-        self.model, self.optimizer = model, optimizer
+        self.optimizer = optimizer
         self.of: dict[Tensor, Tensor] = {}  # The master of each parameter that is trained
-        self.originals: dict[Tensor, Tensor] = {}  # The float32 values of the rest, on the CPU
+        self.originals: dict[Tensor, Tensor | None] = {}  # Of the rest, if they were rounded
         self.groups = 0
         self.versions: list[int] = []
+        self.norms = torch.empty(0)
 
-        halved: dict[Tensor, None] = {}
-        for module in model.modules():
-            if _is_a(module, "Norm") or _is_a(module, "Rotary"):
-                for tensor in _own_floats(module):
-                    tensor.data = tensor.data.float()
-                if _is_a(module, "Norm") and not isinstance(module, _BATCH_NORMS):
-                    set_casts(module, Casts(torch.float32, dtype, plain=False))
-            else:
-                halved.update(dict.fromkeys(_own_floats(module)))
+        require_casts(model, Casts(dtype, torch.float32))
         trained = {p for group in optimizer.param_groups for p in group["params"]}
-        for tensor in halved:
-            exact = tensor.data.float()
-            self.originals[tensor] = exact if tensor in trained else exact.cpu()
-            tensor.grad, tensor.data = None, exact.to(dtype)
         for module in model.modules():
+            norm = _is_norm(module)
+            if norm and module is not model and not isinstance(module, _BATCH_NORMS):
+                require_casts(module, Casts(torch.float32, dtype, plain=False))
+            for weight in module.parameters(recurse=False):
+                if norm and weight.is_floating_point():
+                    weight.data = weight.data.float()
+                elif weight.is_floating_point() and weight not in self.originals:
+                    exact = weight.data if weight in trained else weight.data.cpu()
+                    self.originals[weight] = None if weight.dtype is dtype else exact
+                    weight.grad, weight.data = None, weight.data.to(dtype)
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
-        earlier = casts_of(model) or Casts()
-        set_casts(model, dataclasses.replace(earlier, inputs=dtype, outputs=torch.float32))
         self.refresh()
 
-    def refresh(self) -> None:
-        "Catch up with new parameter groups, and with weights that were loaded into the model."
-        if self.versions != [*map(version_of, self.of)]:
+    def _norms(self) -> Tensor:
+        norms = norms_of([weight.detach() for weight in self.of]) if self.of else []
+        return (
+            torch.stack([norm.to(norms[0].device) for norm in norms]) if norms else torch.empty(0)
+        )
+
+    def _mark(self) -> None:
+        self.versions, self.norms = [*map(version_of, self.of)], self._norms()
+
+    def refresh(self, thorough: bool = True) -> None:
+        "Catch up with new parameter groups, and with writes to the model's weights."
+        written = self.versions != [*map(version_of, self.of)]
+        if written or (thorough and not torch.equal(self.norms, self._norms())):
             for weight, master in self.of.items():
                 master.detach().copy_(_merged(master, weight))
+            self._mark()
         if self.groups != len(self.optimizer.param_groups):
             self.groups = len(self.optimizer.param_groups)
             for group in self.optimizer.param_groups:
                 group["params"][:] = [self._adopt(weight) for weight in group["params"]]
-        self.versions = [*map(version_of, self.of)]
+            self._mark()
 
     def _adopt(self, weight: Tensor) -> Tensor:
         if weight not in self.originals:
@@ -94,7 +96,7 @@ class Masters:
     def publish(self) -> None:
         for weight, master in self.of.items():
             weight.copy_(master)
-        self.versions = [*map(version_of, self.of)]
+        self._mark()
 
     def exact(self, tensor: Tensor) -> Any:
         "The float32 value of one of the model's tensors."
@@ -102,7 +104,10 @@ class Masters:
         return tensor if source is None else _merged(source, tensor)
 
 
-def _merged(exact: Tensor, half: Tensor) -> Tensor:
+def _merged(exact: Tensor | None, half: Tensor) -> Tensor:
     "`exact` where it still rounds to `half`, and `half` where that has been changed."
-    exact, half = exact.detach().to(half.device), half.detach()
+    half = half.detach()
+    if exact is None:
+        return half.float()
+    exact = exact.detach().to(half.device, torch.float32)
     return torch.where(exact.to(half.dtype) == half, exact, half.float())

@@ -16,7 +16,7 @@ from ._patterns import Patterns
 from ._walk import Node, Path, extend, outline, refuse_cycle
 from .errors import TensorcastError, locate, show_path
 
-# %% ../nbs/internals/10_reading.ipynb #47d3b3e9
+# %% ../nbs/internals/10_reading.ipynb #386d55b0
 Size: TypeAlias = tuple[int, ...]
 Nodes: TypeAlias = tuple[Node, ...]
 
@@ -66,6 +66,13 @@ def _sort(node: Node) -> Any:
     return "sequence" if listed else "mapping"
 
 
+def _is_indivisible(node: Node) -> bool:
+    "Whether this may hold samples, in a form that cannot be cut."
+    table = hasattr(type(node.value), "iloc") or hasattr(type(node.value), "tocsr")  # pandas, SciPy
+    unordered = node.holds and isinstance(node.value, Set)
+    return node.kind.indivisible or table or unordered or isinstance(node.value, range)
+
+
 def _show(size: Size) -> str:
     return " + ".join(map(str, size))
 
@@ -78,7 +85,7 @@ def anchored(path: Path) -> str:
 def refusal(path: Path, message: str) -> Exception:
     return locate(TensorcastError(message), path)
 
-# %% ../nbs/internals/10_reading.ipynb #f2faa4d8
+# %% ../nbs/internals/10_reading.ipynb #32678ddc
 class Reader:
     def __init__(
         self,
@@ -135,11 +142,7 @@ class Reader:
             reading.sizes = {size: f"a {type(value).__name__} of {_show(size)}"}  # type: ignore[dict-item, arg-type]
             if self.dim and isinstance(kind, Rows):
                 self.reject(reading, f"a {type(value).__name__} is cut along dim 0 only.")
-        elif (
-            kind.indivisible
-            or hasattr(type(value), "iloc")
-            or (first.holds and isinstance(value, Set))
-        ):
+        elif _is_indivisible(first):
             self.reject(reading, f"a {type(value).__name__} cannot be cut into samples.")
         elif not first.opened or isinstance(value, Set) or not any(reading.lengths()):
             reading.mode = Mode.SHARED
@@ -275,7 +278,7 @@ def _are_images(reading: Reading, dim: int) -> bool:
     shapes = {tuple(entry.value.shape) for entry in entries}
     return {shape[0] for shape in shapes} <= ({1, 3, 4} if len(shapes) > 1 else {3})
 
-# %% ../nbs/internals/10_reading.ipynb #0df3d778
+# %% ../nbs/internals/10_reading.ipynb #eab61342
 def _undecided(reading: Reading, seen: set[Reading]) -> list[Reading]:
     "The outermost sequences that could be read either way."
     if reading in seen or reading.mode not in (None, Mode.FIELDS):
@@ -321,6 +324,8 @@ def _settle(reader: Reader, reading: Reading, size: Size, follows: bool) -> None
             outer_tuple and reading.children and not reading.holds_mappings()
         ):
             reading.mode = Mode.FIELDS
+        elif reader.outputs and _could_be_layers(reading, as_fields):
+            raise _ambiguity(reader, reading)
         elif not as_fields or follows or reading.holds_mappings():
             reading.mode = Mode.SAMPLES
         else:
@@ -336,6 +341,15 @@ def _settle(reader: Reader, reading: Reading, size: Size, follows: bool) -> None
         lengths = f"{_show(reading.lengths())} entries for {_show(size)} samples"
         remedy = reader.remedy(reading.path, Mode.SAMPLES, Mode.FIELDS)
         raise refusal(reading.path, f"this sequence has {lengths}. Pass {remedy}.")
+
+
+def _could_be_layers(reading: Reading, as_fields: bool) -> bool:
+    "Whether an inner output with an entry for each sample may as well have one for each layer."
+    if reading.root or not reading.children:
+        return False
+    if reading.holds_mappings():
+        return as_fields and max(reading.lengths()) > 1
+    return type(reading.nodes[0].value) is tuple
 
 
 def _stores(reading: Reading) -> list[Reading]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['replicate', 'Updates', 'run_in_threads']
 
-# %% ../nbs/internals/11_replicas.ipynb #e8905e68
+# %% ../nbs/internals/11_replicas.ipynb #f19042c0
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from ._kinds import SCALARS
-from ._torch import blank_replica, own_state
+from ._torch import blank_replica, finish_replica, own_state
 from .errors import TensorcastError
 
-# %% ../nbs/internals/11_replicas.ipynb #a97465d1
+# %% ../nbs/internals/11_replicas.ipynb #8ed6049d
 def _replica(model: nn.Module, device: torch.device, first: bool) -> nn.Module:
     copies = {module: blank_replica(module) for module in model.modules()}
     moved: dict[Any, Tensor | None] = {None: None}
@@ -50,6 +50,7 @@ def _rebind(model: nn.Module, replica: nn.Module) -> None:
     "Point methods that are stored on the instance at the replica."
     copies = dict(zip(model.modules(), replica.modules(), strict=True))
     for module, copy in copies.items():
+        finish_replica(copy)
         for name, value in vars(module).items():
             if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
                 vars(copy)[name] = MethodType(

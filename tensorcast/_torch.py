@@ -6,7 +6,7 @@
 __all__ = ['subclasses_off', 'call_plainly', 'as_subclass', 'MARKS', 'STORED', 'Function', 'slice_storage', 'PROGRESS',
            'never_compiled', 'alias', 'is_parameter', 'pytree_rule', 'sparse_parts', 'shared_bytes',
            'iterates_as_stock', 'stop_workers', 'compiled_only_inline', 'constant_when_compiled', 'admit_to_graphs',
-           'unwrap', 'own_state', 'blank_replica', 'version_of']
+           'unwrap', 'own_state', 'blank_replica', 'finish_replica', 'norms_of', 'version_of']
 
 # %% ../nbs/internals/00_torch.ipynb #1e063722
 import importlib
@@ -128,12 +128,12 @@ def admit_to_graphs(cls: type) -> bool:
 # `torch.compiler.disable`, without importing the compiler until the function is called.
 never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo  # type: ignore[attr-defined]
 
-# %% ../nbs/internals/00_torch.ipynb #c0aac2be
+# %% ../nbs/internals/00_torch.ipynb #51e126c4
 def unwrap(model: nn.Module) -> nn.Module:
     "The module inside any parallel and compiled wrappers."
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrap(inner)
 
 
@@ -145,8 +145,19 @@ def own_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[s
 def blank_replica(module: nn.Module) -> nn.Module:
     "A shallow copy of `module` with state dicts of its own, and no parameters."
     replica: nn.Module = module._replicate_for_data_parallel()
-    replica._compiled_call_impl = None  # It is bound to the original
     return replica
+
+
+def finish_replica(replica: nn.Module) -> None:
+    "Drop a compiled call that is bound to the original, and list the parameters that torch hides."
+    replica._compiled_call_impl = None
+    if not isinstance(replica, torch.jit.ScriptModule):
+        replica._parameters.update(getattr(replica, "_former_parameters", {}))
+
+
+def norms_of(tensors: list[Tensor]) -> list[Tensor]:
+    "The 1-norm of each tensor in float32, from a few kernels for all of them."
+    return list(torch._foreach_norm(tensors, 1, dtype=torch.float32))
 
 
 def version_of(tensor: Tensor) -> int:

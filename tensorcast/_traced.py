@@ -19,7 +19,7 @@ from ._patterns import patterns_of
 from ._torch import constant_when_compiled
 from .cast import decorates
 
-# %% ../nbs/internals/08_traced.ipynb #cc99ad45
+# %% ../nbs/internals/08_traced.ipynb #82bc6f17
 @constant_when_compiled
 def _form(cls: Any) -> str:
     kind = kind_of(cls)
@@ -36,8 +36,15 @@ def _form(cls: Any) -> str:
     if issubclass(cls, tuple) and (hasattr(cls, "_fields") or hasattr(cls, "n_fields")):
         return "unknown" if cls.__dictoffset__ and "_fields" not in vars(cls) else "tuple"
     if type(kind) is Record and kind.native is object:
-        return "unknown" if kind.wraps and not issubclass(cls, UserDict) else "attributes"
+        mixed = kind.slotted and cls.__dictoffset__
+        wraps = kind.wraps and not issubclass(cls, UserDict)
+        return "unknown" if mixed or wraps else "attributes"
     return "unknown"
+
+
+@constant_when_compiled
+def _field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(getattr(cls, "_fields", ()))
 
 
 @constant_when_compiled
@@ -54,7 +61,7 @@ class TracedCast:
     "Casts the floats in a batch. If `complete` is false afterwards, the result is not to be used."
 
     def __init__(self, dtype: torch.dtype | None, keep: tuple[str | type, ...]) -> None:
-        self.dtype, self.complete = dtype, True
+        self.dtype, self.complete, self.changes = dtype, True, 0
         self.globs = tuple(p for p in keep if isinstance(p, str))
         self.classes = tuple(p for p in keep if not isinstance(p, str))
         self.done: list[tuple[Tensor, Tensor]] = []
@@ -62,6 +69,7 @@ class TracedCast:
     def tensor(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or self.dtype in (None, tensor.dtype):
             return tensor
+        self.changes += 1
         for old, new in self.done:
             if old is tensor:
                 return new
@@ -80,19 +88,17 @@ class TracedCast:
             return value if kept else self.tensor(value)
 
         if form == "sequence" or form == "tuple":
-            old = dict(zip(getattr(cls, "_fields", range(len(value))), value, strict=True))
+            old = dict(zip(_field_names(cls) or range(len(value)), value, strict=True))
         elif isinstance(value, dict):
             old = dict(value.items())
         else:
-            old = {name: getattr(value, name) for name in _slot_names(cls)}
-            old.update(getattr(value, "__dict__", {}))
+            names = _slot_names(cls) or list(value.__dict__.keys())
+            old = {name: getattr(value, name) for name in names}
         store = "data" if isinstance(value, UserDict) else None
-        new, before = {}, len(self.done)
+        new, before = {}, self.changes
         for key, child in old.items():
             new[key] = self.visit(child, path if store and key == store else f"{path}.{key}", kept)
-        if self.dtype is None or kept or len(self.done) == before == 0:
-            return value
-        return _rebuild(cls, form, new)
+        return value if self.changes == before else _rebuild(cls, form, new)
 
 
 def _rebuild(cls: Any, form: str, children: dict[Any, Any]) -> Any:
@@ -105,4 +111,4 @@ def _rebuild(cls: Any, form: str, children: dict[Any, Any]) -> Any:
         for name, child in children.items():
             object.__setattr__(result, name, child)
         return result
-    return cls(*children.values()) if hasattr(cls, "_fields") else cls([*children.values()])
+    return cls(*children.values()) if _field_names(cls) else cls([*children.values()])

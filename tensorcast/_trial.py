@@ -24,7 +24,7 @@ from .cast import dress, is_decorated, metadata_of
 from .errors import TensorcastError
 from .tree import map_tensors
 
-# %% ../nbs/internals/07_trial.ipynb #ccb5cff5
+# %% ../nbs/internals/07_trial.ipynb #1f3f023b
 def _restore(container: Any, saved: Any) -> None:
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(saved)
@@ -54,7 +54,8 @@ def preserved(*models: nn.Module) -> Iterator[None]:
                 stack.callback(_restore_data, tensor, tensor.data, tensor.data.clone())
                 tensor.grad = None
         devices = {t.device for t in tensors if t.device.type not in ("cpu", "meta")}
-        stack.enter_context(torch.random.fork_rng([device.index for device in devices]))
+        kind = next((device.type for device in devices), "cuda")
+        stack.enter_context(torch.random.fork_rng([d.index for d in devices], device_type=kind))
         stack.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):
             stack.callback(numpy.random.set_state, numpy.random.get_state())

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['AmpStepper']
 
-# %% ../nbs/api/10_amp.ipynb #70125e9d
+# %% ../nbs/api/10_amp.ipynb #78f6a620
 import copy
 import math
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ from ._masters import Masters
 from ._torch import unwrap
 from .errors import TensorcastError
 
-# %% ../nbs/api/10_amp.ipynb #d239e0ca
+# %% ../nbs/api/10_amp.ipynb #4bb1de41
 _FORMAT = 1
 
 
@@ -49,6 +51,14 @@ def _builtin(state: Any) -> Any:
     return state.item() if type(state).__module__ == "numpy" and state.ndim == 0 else state
 
 
+def _refuse_open_group(stepper: Any, *arguments: Any) -> None:
+    if (owner := stepper()) is not None and owner._count:
+        raise TensorcastError(
+            "the optimizer was stepped in the middle of a group. Remove the call of "
+            "`optimizer.step`: the stepper's `step` makes it."
+        )
+
+
 def _check_parts(model: Any, optimizer: Any, scheduler: Any, clip_norm: Any) -> None:
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
         raise TensorcastError(
@@ -70,7 +80,7 @@ def _check_parts(model: Any, optimizer: Any, scheduler: Any, clip_norm: Any) -> 
             f"`clip_norm` must be positive, or None for no clipping: {clip_norm!r}."
         )
 
-# %% ../nbs/api/10_amp.ipynb #8fb297ba
+# %% ../nbs/api/10_amp.ipynb #1e5dd2b9
 class AmpStepper:
     "The optimizer step of a plain PyTorch loop, in mixed precision."
 
@@ -109,9 +119,10 @@ class AmpStepper:
                 "`half_weights=True`."
             )
         self.scaler = torch.amp.GradScaler(self._device.type, init_scale, enabled=scaled)
-        optimizer.zero_grad()
         self._masters = Masters(unwrap(model), optimizer, self.dtype) if self.half_weights else None
-        self._inside = self._warned = False
+        self._inside = False
+        self._warned: set[str] = set()
+        optimizer.register_step_pre_hook(partial(_refuse_open_group, weakref.ref(self)))
         self._start_group()
 
     def _start_group(self) -> None:
@@ -173,7 +184,15 @@ class AmpStepper:
         size = self._checked_weight(loss, weight)
         closes, total = self._closes(), self._weight + size
         if self._masters:
-            self._masters.refresh()
+            self._masters.refresh(thorough=closes)
+        if not self._unit:  # Another model's backward pass may have left gradients, as in a GAN
+            for holder in self._holders():
+                holder.grad = None
+        elif all(holder.grad is None for holder in self._holders()):
+            raise TensorcastError(
+                "the gradients of this group's earlier micro-batches are gone. Remove the call of "
+                "`zero_grad`: `step` clears them."
+            )
         # Until a group ends its total weight is a guess. Dividing by the guess keeps float16
         # gradients in range, and they are corrected before the last backward pass adds to them.
         unit = self._unit or size * self.accumulate
@@ -191,9 +210,9 @@ class AmpStepper:
         if not closes:
             self._count, self._weight, self._unit, self._last = self._count + 1, total, unit, None
             return StepResult(False, False, None)
+        self._start_group()
         result = self._update() if unit else StepResult(False, False, None)
         self.optimizer.zero_grad()
-        self._start_group()
         return result
 
     def _checked_weight(self, loss: Tensor, weight: float | Tensor | None) -> float:
@@ -210,14 +229,19 @@ class AmpStepper:
         if not 0 <= size < math.inf:
             raise TensorcastError(f"`weight` counts samples or tokens, so it cannot be {weight}.")
         alone = not (distributed.is_available() and distributed.is_initialized())
-        if (self._masters or weight is not None) and not (self._ddp or alone or self._warned):
-            self._warned = True
-            warnings.warn(
-                "tensorcast: half weights and `weight=` keep ranks in step only under DDP, after "
-                "`stepper.attach(ddp)`. Ignore this if each process trains a model of its own.",
-                stacklevel=3,
+        if (self._masters or weight is not None) and not (self._ddp or alone):
+            self._warn(
+                "half weights and `weight=` keep ranks in step only under DDP, after "
+                "`stepper.attach(ddp)`. Ignore this if each process trains a model of its own."
             )
+        elif self._last is None and self.dtype is not torch.float32:
+            self._warn("the loss was not computed inside `with stepper.autocast():`.")
         return size
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"tensorcast: {message}", stacklevel=4)
 
     def _mean_over_ranks(self, weight: float) -> float:
         total = torch.tensor(weight, dtype=torch.float64, device=self._device)
@@ -277,6 +301,7 @@ class AmpStepper:
             "dtype": str(self.dtype),
             "half_weights": self.half_weights,
             "scheduler": type(self.scheduler).__name__,
+            "frozen": len(self._masters.originals) if self._masters else 0,
             "shapes": [list(p.shape) for p in self._parameters()],
         }
 
@@ -289,6 +314,7 @@ class AmpStepper:
             "scaler": self.scaler.state_dict(),
             "scheduler": None if self.scheduler is None else _builtin(self.scheduler.state_dict()),
             "masters": [m.detach() for m in self._masters.of.values()] if self._masters else [],
+            "frozen": list(self._masters.originals.values()) if self._masters else [],
             "group": [self._count, self._weight, self._unit],
             "gradients": [holder.grad for holder in self._holders()],
         }
@@ -315,6 +341,8 @@ class AmpStepper:
             for master, value in zip(self._masters.of.values(), state["masters"], strict=True):
                 master.detach().copy_(value)
             self._masters.publish()
+            frozen = zip(self._masters.originals, state["frozen"], strict=True)
+            self._masters.originals = {p: x if x is None else x.cpu() for p, x in frozen}
         for holder, grad in zip(self._holders(), state["gradients"], strict=True):
             holder.grad = None if grad is None else grad.to(holder.device)
         self._start_group()

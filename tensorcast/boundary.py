@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['cast_forward']
 
-# %% ../nbs/api/09_boundary.ipynb #6ef9ca94
+# %% ../nbs/api/09_boundary.ipynb #4bc90e29
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -22,8 +22,8 @@ from ._traced import TracedCast
 from .cast import Cast
 from .errors import TensorcastError
 
-# %% ../nbs/api/09_boundary.ipynb #9f996f2d
-_ATTRIBUTE = "_tensorcast_boundary"
+# %% ../nbs/api/09_boundary.ipynb #a82d5c04
+_HOOKS, _ASKED, _NEEDED = "_tensorcast_hooks", "_tensorcast_asked", "_tensorcast_needed"
 
 
 @dataclass(frozen=True)
@@ -95,26 +95,45 @@ class _Boundary:
         return self.cast(output, False, self.casts.outputs, True)
 
 
-def casts_of(module: nn.Module) -> Casts | None:
-    boundary: _Boundary | None = vars(module).get(_ATTRIBUTE)
-    return boundary.casts if boundary else None
+def _casts_of(module: nn.Module) -> Casts | None:
+    casts: Casts | None = vars(module).get(_ASKED)
+    return casts
 
 
-def set_casts(module: nn.Module, casts: Casts | None) -> None:
-    if old := vars(module).pop(_ATTRIBUTE, None):
+def _set_casts(module: nn.Module, casts: Casts | None) -> None:
+    state = vars(module)
+    if old := state.pop(_HOOKS, None):
         for handle in old.handles:
             handle.remove()
-    if casts:
-        vars(module)[_ATTRIBUTE] = _Boundary(module, casts)
+    state[_ASKED], needed = casts, state.get(_NEEDED)
+    if casts and needed:
+        inputs, outputs = casts.inputs or needed.inputs, casts.outputs or needed.outputs
+        casts = replace(casts, inputs=inputs, outputs=outputs)
+    if effective := casts or needed:
+        state[_HOOKS] = _Boundary(module, effective)
+
+
+def require_casts(model: nn.Module, casts: Casts) -> None:
+    "Casts that the model's weights need. `cast_forward` can refine them, but not remove them."
+    for module in _modules(model):
+        vars(module)[_NEEDED] = casts
+        _set_casts(module, _casts_of(module))
 
 
 def _modules(model: Any) -> list[nn.Module]:
     "The modules that get called: a container without a `forward` stands for its members."
-    if isinstance(model, nn.Module) and model.forward.__name__ != nn.Module.forward.__name__:
+    if isinstance(model, torch.jit.RecursiveScriptModule):
+        raise TensorcastError("a scripted module takes no hooks. Put it in an nn.Sequential.")
+    if (
+        isinstance(model, nn.Module)
+        and getattr(model.forward, "__func__", 0) is not nn.Module.forward
+    ):
         return [model]
-    if isinstance(model, Mapping | nn.ModuleDict):
+    if isinstance(model, Mapping):
         model = list(model.values())
-    if isinstance(model, list | tuple | nn.ModuleList):
+    elif isinstance(model, nn.Module):
+        model = list(model.children())
+    if isinstance(model, list | tuple):
         return [module for member in model for module in _modules(member)]
     raise TensorcastError(
         f"`model` must be a module, or a dict of modules; got a {type(model).__name__}."
@@ -125,22 +144,22 @@ class CastHandle:
     "What `cast_forward` returns."
 
     def __init__(self, modules: list[nn.Module], casts: Casts) -> None:
-        self._earlier, self._casts = {module: casts_of(module) for module in modules}, casts
+        self._earlier, self._casts = {module: _casts_of(module) for module in modules}, casts
         for module in self._earlier:
-            set_casts(module, casts)
+            _set_casts(module, casts)
 
     def remove(self) -> None:
         "Remove the casts, unless a later call has replaced them with others."
         for module in self._earlier:
-            if casts_of(module) == self._casts:
-                set_casts(module, None)
+            if _casts_of(module) == self._casts:
+                _set_casts(module, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         for module, casts in self._earlier.items():
-            set_casts(module, casts)
+            _set_casts(module, casts)
 
 # %% ../nbs/api/09_boundary.ipynb #eadedcb9
 def cast_forward(

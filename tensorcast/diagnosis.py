@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['diagnose']
 
-# %% ../nbs/api/13_diagnosis.ipynb #ea877dc4
+# %% ../nbs/api/13_diagnosis.ipynb #96b61a78
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from .summary import show_bytes
 from .transfer import Transfer
 from .tree import named_tensors
 
-# %% ../nbs/api/13_diagnosis.ipynb #a1643ba2
+# %% ../nbs/api/13_diagnosis.ipynb #31fe0c36
 class Finding(NamedTuple):
     kind: str  # "subclass", "device", "dtype" or "unused"
     message: str
@@ -159,12 +160,21 @@ def _subclass_finding(report: Diagnosis, given: Cost, stripped: Cost) -> Finding
 def _examine(report: Diagnosis, trial: Trial, batch: Any, seconds: float) -> None:
     model = trial.model
 
-    def watch(module: nn.Module, args: Any, kwargs: Any) -> None:
-        for path, tensor in named_tensors({**dict(enumerate(args)), **kwargs}):
-            if is_decorated(tensor):
-                report.subclasses[path] = type(tensor)
+    classes = {type(tensor) for _, tensor in named_tensors(batch) if is_decorated(tensor)}
 
-    with model.register_forward_pre_hook(watch, with_kwargs=True):
+    def watch(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        new = classes - set(report.subclasses.values())  # Each is reported where it first arrives
+        for path, tensor in named_tensors({**dict(enumerate(args)), **kwargs}) if new else ():
+            if type(tensor) in new:
+                report.subclasses[f"{name}({path})" if name else path] = type(tensor)
+
+    with ExitStack() as stack:
+        for name, module in model.named_modules():  # A step may call the parts directly
+            if not isinstance(module, torch.jit.ScriptModule) or module is model:
+                hook = partial(watch, name)
+                stack.enter_context(
+                    nn.Module.register_forward_pre_hook(module, hook, with_kwargs=True)
+                )
         trial.prepare(batch)()
     report.unused = [n for n, p in model.named_parameters() if p.requires_grad and p.grad is None]
     batches = [batch, to_plain(batch)] if report.subclasses else [batch]

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['TransferMixin', 'TransferPrecision']
 
-# %% ../nbs/api/15_lightning.ipynb #fe6cb45d
+# %% ../nbs/api/15_lightning.ipynb #25b6e583
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -26,7 +26,7 @@ except ModuleNotFoundError as error:
         'tensorcast.lightning needs the `lightning` extra. In a clone: pip install ".[lightning]"'
     ) from error
 
-# %% ../nbs/api/15_lightning.ipynb #e03a3eb6
+# %% ../nbs/api/15_lightning.ipynb #d4d84cef
 def _trainer_of(owner: Any) -> Any:
     try:
         return owner.trainer
@@ -34,10 +34,36 @@ def _trainer_of(owner: Any) -> Any:
         return None
 
 
+def _check_data_module(trainer: Any) -> None:
+    data = getattr(trainer, "datamodule", None)
+    if data is not None and not isinstance(data, TransferMixin):
+        for name in HOOKS:
+            if written_by_user(getattr(data, name)):
+                raise TensorcastError(
+                    f"Lightning calls the `{name}` of {type(data).__name__} in place of the "
+                    "module's, which would skip the transfer. Give the DataModule the mixin too."
+                )
+
+
+def _count(module: Any, batch: Any) -> None:
+    if isinstance(module, TransferMixin):
+        try:
+            module._tensorcast_samples = module.count_samples(batch)
+        except TensorcastError as error:  # It matters only if a mean over the epoch is logged
+            module._tensorcast_samples = str(error)
+
+
 def _run_step(owner: Any, name: str, batch: Any, device: Any, dataloader_idx: int) -> Any:
     trainer = _trainer_of(owner)
     module = trainer.lightning_module if trainer else owner
-    steps = Steps(as_transfer(owner.transfer), device, owner, dataloader_idx, fallback=module)
+    _check_data_module(trainer)
+    inherited = getattr(module, "transfer", None) if isinstance(module, TransferMixin) else None
+    transfer = getattr(owner, "transfer", inherited)
+    if transfer is False:
+        if name == AFTER:
+            _count(module, batch)
+        return batch
+    steps = Steps(as_transfer(transfer), device, owner, dataloader_idx, fallback=module)
     if name == BEFORE:
         return steps.before(batch)
     if name != AFTER:
@@ -52,11 +78,7 @@ def _run_step(owner: Any, name: str, batch: Any, device: Any, dataloader_idx: in
             f'included. Use `plugins=TransferPrecision("{plugin.precision}")`.',
             stacklevel=2,
         )
-    if isinstance(module, TransferMixin):
-        try:
-            module._samples = module.count_samples(batch)
-        except TensorcastError as error:  # It matters only if a mean over the epoch is logged
-            module._samples = str(error)
+    _count(module, batch)
     return steps.cast(batch)
 
 
@@ -74,12 +96,12 @@ def _entry(name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
     vars(entry)["inner_hook"] = hook
     return entry
 
-# %% ../nbs/api/15_lightning.ipynb #7f98c189
+# %% ../nbs/api/15_lightning.ipynb #91e8b96f
 class TransferMixin:
     "List it before `LightningModule` or `LightningDataModule`, and optionally set `transfer`."
 
-    transfer: Transfer | None = None  # By default, `Transfer()`
-    _samples: int | str | None = None  # Those of the current batch, or why they are not known
+    transfer: Transfer | Literal[False]  # By default, `Transfer()`
+    _tensorcast_samples: int | str | None = None  # In the current batch, or why that is unknown
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -100,7 +122,9 @@ class TransferMixin:
         self, batch: Any, device: torch.device, dataloader_idx: int = 0
     ) -> Any:
         "Override it as in Lightning. The default is `to_device`, with `keep_device`."
-        return Steps(as_transfer(self.transfer), device).default_move(batch)
+        return Steps(as_transfer(getattr(self, "transfer", None) or None), device).default_move(
+            batch
+        )
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         "Override it as in Lightning. It sees the subclasses, which are stripped after it."
@@ -113,21 +137,28 @@ class TransferMixin:
     def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         "Lightning's `log`, with the true batch size unless you pass one."
         if options.get("batch_size") is None:
-            if not isinstance(self._samples, str):
-                options["batch_size"] = self._samples
+            if not isinstance(self._tensorcast_samples, str):
+                options["batch_size"] = self._tensorcast_samples
             elif options.get("on_epoch", not _trainer_of(self).training):
                 warnings.warn(
                     f"tensorcast: Lightning will guess each batch's weight in `{name}`. Override "
-                    f"`count_samples`, or pass `batch_size`. {self._samples}",
+                    f"`count_samples`, or pass `batch_size`. {self._tensorcast_samples}",
                     stacklevel=2,
                 )
         super().log(name, value, *args, **options)  # type: ignore[misc]
 
-# %% ../nbs/api/15_lightning.ipynb #e7f668ed
+# %% ../nbs/api/15_lightning.ipynb #71cde109
 class TransferPrecision(HalfPrecision):
     'Lightning\'s "bf16-true" or "16-true", with inputs cast by tensorcast.'
 
-    _deferred = False
+    def __init__(self, precision: Literal["bf16-true", "16-true"] = "16-true") -> None:
+        if precision not in ("bf16-true", "16-true"):
+            raise TensorcastError(
+                f'the precision must be "bf16-true" or "16-true", not {precision!r}. For mixed '
+                "precision, pass `precision=` to the Trainer and no plugin."
+            )
+        super().__init__(precision)
+        self._deferred = False
 
     @property
     def transfer_dtype(self) -> torch.dtype:
@@ -138,6 +169,8 @@ class TransferPrecision(HalfPrecision):
         "Cast the model, and note whether a `TransferMixin` will cast its inputs."
         owners = module, getattr(_trainer_of(module), "datamodule", None)
         self._deferred = any(isinstance(owner, TransferMixin) for owner in owners)
+        if self._deferred:
+            _check_data_module(_trainer_of(module))
         return super().convert_module(module)
 
     def convert_input(self, data: Any) -> Any:

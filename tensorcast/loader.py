@@ -5,15 +5,19 @@
 # %% auto #0
 __all__ = ['DeviceLoader']
 
-# %% ../nbs/api/07_loader.ipynb #019613c8
+# %% ../nbs/api/07_loader.ipynb #ebda48a4
 import copy
+import sys
 import traceback
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
+from torch import distributed
+from torch.utils.data import RandomSampler, SequentialSampler
 
 from ._arguments import DeviceLike, as_count
 from ._patterns import Patterns
@@ -22,7 +26,7 @@ from .errors import TensorcastError
 from .packing import Packed, pack_batch
 from .transfer import BEFORE, MOVE, Steps, Transfer
 
-# %% ../nbs/api/07_loader.ipynb #f9273fe1
+# %% ../nbs/api/07_loader.ipynb #704d70f0
 T = TypeVar("T")
 _MACHINERY = ("torch.", "torchdata.", "multiprocessing.", "selectors")
 
@@ -41,14 +45,18 @@ class _Sent(NamedTuple):
     "A batch that the loader packed, as opposed to one that the user did."
 
     packed: Packed[Any]
+    whole: bool = True  # The buffer will move in one copy
 
     def pin_memory(self) -> "_Sent":
-        return _Sent(self.packed.pin_memory())
+        pinned = self.packed.pin_memory() if self.whole else self.packed._pin_beside()
+        return _Sent(pinned, self.whole)
 
 
 class _PackingCollate:
-    def __init__(self, collate: Callable[[Any], Any], keep: Patterns, pins: bool) -> None:
-        self.collate, self.keep, self.pins = collate, keep, pins
+    def __init__(
+        self, collate: Callable[[Any], Any], keep: Patterns, pins: bool, ahead: bool
+    ) -> None:
+        self.collate, self.keep, self.pins, self.ahead = collate, keep, pins, ahead
 
     def __call__(self, samples: Any) -> Any:
         batch = self.collate(samples)
@@ -58,7 +66,7 @@ class _PackingCollate:
             return batch
         packed = pack_batch(batch, self.keep, at_least=3)
         # torch's pinning would change the containers of a bare batch.
-        return _Sent(packed) if self.pins or packed.buffer.numel() else batch
+        return _Sent(packed, self.ahead) if self.pins or packed.buffer.numel() else batch
 
 
 class _Source:
@@ -83,7 +91,9 @@ class _Source:
         steps = Steps(self.transfer)
         ahead = _copies_ahead(steps)
         pins = settings["pin_memory"] = loader.pin_memory or (ahead and _has_streams(steps.device))
-        settings["collate_fn"] = _PackingCollate(loader.collate_fn, _quiet(steps, ahead), pins)
+        settings["collate_fn"] = _PackingCollate(
+            loader.collate_fn, _quiet(steps, ahead), pins, ahead
+        )
         vars(self.twin).update(settings)
         return self.twin
 
@@ -99,7 +109,7 @@ def _quiet(steps: Steps, applies: bool = True) -> Patterns:
     "`keep_device` for packing. The transfer itself warns of a glob that matches nothing."
     return Patterns("keep_device", steps.keep_device.given if applies else (), warns=False)
 
-# %% ../nbs/api/07_loader.ipynb #609c8659
+# %% ../nbs/api/07_loader.ipynb #440870ca
 class _SideStream:  # pragma: no cover (needs an accelerator)
     "Copies packed batches to a device while the consumer's stream computes."
 
@@ -132,6 +142,18 @@ def _release(error: BaseException | None) -> None:
         error = error.__context__
 
 
+def _warn_if_unsharded(loader: Any, caller: str) -> None:
+    "Lightning gives a distributed sampler only to a bare DataLoader."
+    stock = type(getattr(loader, "sampler", None)) in (RandomSampler, SequentialSampler)
+    several = distributed.is_available() and distributed.is_initialized()
+    if stock and several and "lightning." in caller and distributed.get_world_size() > 1:
+        warnings.warn(
+            "tensorcast: Lightning adds no sampler to a DeviceLoader, so every rank gets the whole "
+            "dataset. Give the wrapped loader a DistributedSampler.",
+            stacklevel=3,
+        )
+
+
 class _Fetched(NamedTuple):
     batch: Any = None
     copied: Any = None  # The event that ends its copy
@@ -150,7 +172,7 @@ class _Epoch(Iterator[Any]):
         self.early = _copies_ahead(self.steps)
         self.ahead = prefetch if self.early else 0
         self.queue: deque[_Fetched] = deque()
-        self.borrowed: Any = None  # The end of a copy from memory that the loader may refill
+        self.borrowed: Any = None  # The event and source of a copy that the loader may refill
         self.failed = False
         source.resume = None
         self.batches = iter(self.loader)
@@ -165,13 +187,13 @@ class _Epoch(Iterator[Any]):
         if self.side is None:
             return _Sent(packed._with(lambda tensor: tensor.to(self.steps.device))), None
         moved, copied = self.side.start(packed)  # pragma: no cover
-        self.borrowed = copied if packed.beside and not sent else None  # pragma: no cover
+        self.borrowed = (copied, packed) if packed.beside and not sent else None  # pragma: no cover
         return _Sent(moved), copied  # pragma: no cover
 
     def fetch(self) -> _Fetched:
         try:
             if self.borrowed is not None:  # pragma: no cover
-                self.borrowed.synchronize()
+                self.borrowed[0].synchronize()
             batch, state = next(self.batches), None
             if self.ahead and hasattr(self.loader, "state_dict"):
                 state = copy.deepcopy(self.loader.state_dict())
@@ -232,7 +254,7 @@ class _Epoch(Iterator[Any]):
 
     __del__ = close
 
-# %% ../nbs/api/07_loader.ipynb #ed0c96ca
+# %% ../nbs/api/07_loader.ipynb #b2d0fac5
 class DeviceLoader(Generic[T]):
     "An iterable over the batches of `loader`, each taken through `transfer`."
 
@@ -247,9 +269,10 @@ class DeviceLoader(Generic[T]):
         *,
         prefetch: int = 2,  # How many batches to copy to an accelerator ahead of the consumer
     ) -> None:
-        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+        if isinstance(loader, str) or not iterable:
             raise TensorcastError(
-                f"`loader` must be iterable, and a {type(loader).__name__} is not. The order is "
+                f"`loader` must yield batches, and a {type(loader).__name__} does not. The order is "
                 "`DeviceLoader(loader, transfer)`."
             )
         self.prefetch = as_count("prefetch", prefetch, 0)
@@ -272,6 +295,7 @@ class DeviceLoader(Generic[T]):
         return self._source.transfer
 
     def __iter__(self) -> Iterator[T]:
+        _warn_if_unsharded(self.loader, sys._getframe(1).f_globals.get("__name__", ""))
         device = self.transfer.device
         if device and _has_streams(device) and self._side is None:  # pragma: no cover
             self._side = _SideStream(device)  # Kept, because each stream has its own memory pool
@@ -283,7 +307,22 @@ class DeviceLoader(Generic[T]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.loader, name)
+        value = getattr(self.loader, name)
+        if name == "new":  # fastai's `get_preds` asks for a copy, which must keep the transfer
+            return lambda *a, **k: DeviceLoader(
+                value(*a, **k), self.transfer, prefetch=self.prefetch
+            )
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        ours = name.startswith("_") or name in ("prefetch", "state_dict", "load_state_dict")
+        if not ours and hasattr(self.loader, name):
+            setattr(self.loader, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __bool__(self) -> bool:
+        return bool(self.loader)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_side": None}

@@ -25,7 +25,7 @@ from .cast import dress, is_decorated, metadata_of
 from .errors import TensorcastError
 from .transfer import Move, moves_itself
 
-# %% ../nbs/api/06_packing.ipynb #439b1020
+# %% ../nbs/api/06_packing.ipynb #8a519797
 T = TypeVar("T")
 _ALIGNMENT = 64  # A cache line, and enough for every dtype and for vector loads
 _LARGE = 256 * 1024  # From here on, a copy costs more than the file or the transfer that it saves
@@ -68,6 +68,12 @@ def _is_dense(tensor: Tensor) -> bool:
     )
 
 
+def _is_ready(data: Tensor) -> bool:
+    "Whether a large tensor would gain nothing from being copied into the buffer."
+    # Asking a forked worker's CUDA driver about a pointer is an error.
+    return data.is_shared() or 0 in data.stride() or (not get_worker_info() and data.is_pinned())
+
+
 def _pin(tensor: Any) -> Any:
     if type(tensor) is not Tensor or not _is_dense(tensor):
         return tensor
@@ -77,7 +83,7 @@ def _pin(tensor: Any) -> Any:
 def _is_closed(kind: Kind) -> bool:
     return kind.own_to or kind.checks
 
-# %% ../nbs/api/06_packing.ipynb #c9601bd4
+# %% ../nbs/api/06_packing.ipynb #dc9af48c
 class Packed(Generic[T]):
     "A batch whose tensors lie in one buffer. `pack` makes it. It pickles."
 
@@ -120,6 +126,10 @@ class Packed(Generic[T]):
             raise TensorcastError("pinning needs an accelerator, and this machine has none.")
         return self._with(_pin)
 
+    def _pin_beside(self) -> Self:
+        "For a batch to be unpacked on the host, where pinned fields could be freed in mid-copy."
+        return self._with(lambda tensor: tensor if tensor is self.buffer else _pin(tensor))
+
     def unpack(self) -> T:
         "The batch, with its tensors as views of the buffer."
         tensors = _views(self.buffer, self._fields) + self.beside
@@ -137,7 +147,7 @@ class Packed(Generic[T]):
 
 BUILT_IN[Packed] = Kind("a packed batch", own_to=True)
 
-# %% ../nbs/api/06_packing.ipynb #c209744d
+# %% ../nbs/api/06_packing.ipynb #137231a2
 def _survey(batch: Any, keep: Patterns) -> tuple[list[Tensor], list[Any]]:
     "The tensors that a slot may stand for, and the tensors and objects that stay in place."
     found: list[Tensor] = []
@@ -189,7 +199,7 @@ def pack_batch(batch: T, keep: Patterns, *, at_least: int = 1, pin: bool = False
             data = alias(tensor, Tensor)
         if type(data) is not Tensor or tensor.requires_grad or not _is_dense(data):
             rest.append(tensor)
-        elif data.nbytes >= _LARGE and (data.is_shared() or data.is_pinned() or 0 in data.stride()):
+        elif data.nbytes >= _LARGE and _is_ready(data):
             beside.append((tensor, data))
         else:
             inside.append((tensor, data))

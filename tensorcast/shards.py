@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['batch_size', 'split', 'concat']
 
-# %% ../nbs/api/08_shards.ipynb #fe7a583a
+# %% ../nbs/api/08_shards.ipynb #4eaa7f62
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,11 +17,12 @@ import torch
 from torch import Tensor
 
 from ._arguments import as_count
+from ._libraries import CACHE
 from ._objects import TENSOR
 from ._patterns import Pattern, Patterns, patterns_of
 from ._reading import Mode, Reader, Reading, aligned, is_array, refusal, settle
 from ._torch import alias
-from ._walk import Node
+from ._walk import Node, outline
 from .cast import dress, is_decorated, metadata_of
 from .errors import TensorcastError, locate
 
@@ -145,12 +146,19 @@ def split(
         sizes = [min(step, total - start) for start in range(0, total, step)]
     return cut(reading, sizes, dim) if sizes else []
 
-# %% ../nbs/api/08_shards.ipynb #6679d64e
+# %% ../nbs/api/08_shards.ipynb #1defb56e
 def _join_rows(values: list[Any], dim: int) -> Any:
     first = values[0]
     if not isinstance(first, Tensor):
         return sys.modules["numpy"].concatenate(values, dim)
     data = [alias(value, Tensor) if is_decorated(value) else value for value in values]
+    if any(map(is_decorated, values)):
+        labels = [outline((type(value), metadata_of(value))) for value in values]
+        if not all(_equal(labels[0], other) for other in labels[1:]):
+            raise TensorcastError(
+                "the parts' tensors differ in class or metadata, and the result can have only one. "
+                "Make them agree, or strip them with `to_plain`."
+            )
     if first.is_nested:
         rows = [row for value in data for row in value.unbind()]
         return torch.nested.as_nested_tensor(rows, layout=first.layout)
@@ -167,6 +175,17 @@ def _join_rows(values: list[Any], dim: int) -> Any:
             f"cannot join {forms} along dim {dim}. Pad them to one shape, on one device."
         ) from error
     return result if data[0] is first else dress(result, type(first), metadata_of(first))
+
+
+def _join_caches(caches: list[Any]) -> Any:
+    "transformers' caches iterate over their layers, and can be made from them, for this purpose."
+
+    def joined(parts: tuple[Any, ...]) -> Any:
+        has_rows = isinstance(parts[0], Tensor) and parts[0].ndim > 1
+        return torch.cat([part.to(parts[0].device) for part in parts]) if has_rows else parts[0]
+
+    layers = (zip(*layer, strict=True) for layer in zip(*caches, strict=True))
+    return type(caches[0])([tuple(map(joined, layer)) for layer in layers])
 
 
 def _equal(a: Node, b: Node) -> bool:
@@ -204,6 +223,8 @@ def join(top: Reading, dim: int, *, stack: bool = False) -> Any:
             if isinstance(result, deque) and len(result) < len(children[0]):
                 raise refusal(reading.path, "the deque's `maxlen` would drop samples. Use a list.")
             return result
+        if stack and first.kind.reason == CACHE and any(v is not first.value for v in values):
+            return _at(reading, _join_caches, values)
         if all(_equal(first, other) for other in reading.nodes[1:]):
             return first.value
         raise refusal(

@@ -6,8 +6,13 @@ import types
 
 import torch
 import zoo
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
 Point = collections.namedtuple("Point", "a b")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from tensorcast import AmpStepper, DataParallel, TensorcastError
+from tensorcast import AmpStepper, DataParallel, TensorcastError, cast_forward
 
 MODES = [("fp32", False), ("bf16", False), ("fp16", False), ("bf16", True), ("fp16", True)]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -254,3 +254,58 @@ def test_every_mode_learns_the_digits_as_float32_does():
     full, *others = (digits_accuracy(*mode) for mode in MODES)
     assert full > 0.95
     assert others == pytest.approx([full] * 4, abs=0.01)
+
+
+def test_two_steppers_share_a_graph():
+    def run(stepped):
+        torch.manual_seed(0)
+        models = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+        steppers = [AmpStepper(*pair, "fp32") for pair in zip(models, optimizers, strict=True)]
+        for turn, x in enumerate(X):
+            loss = models[1](models[0](x)).square().mean()
+            if stepped:
+                steppers[turn % 2].step(loss)
+            else:
+                optimizers[turn % 2].zero_grad()
+                loss.backward()
+                optimizers[turn % 2].step()
+        return [model.state_dict() for model in models]
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+def test_leftovers_from_the_old_loop():
+    stepper = stepper_of("bf16", accumulate=4)
+    with pytest.warns(UserWarning, match="autocast"):
+        stepper.step(loss_of(stepper.model, X[0]))
+    with pytest.raises(TensorcastError, match=r"Remove the call of `optimizer\.step`"):
+        stepper.optimizer.step()
+    stepper.optimizer.zero_grad()
+    with pytest.raises(TensorcastError, match="Remove the call of `zero_grad`"):
+        train(stepper, X[1])
+
+
+def test_a_write_through_data_reaches_the_masters():
+    stepper = stepper_of("bf16", half_weights=True)
+    stepper.model[0].weight.data.clamp_(-0.01, 0.01)
+    train(stepper, X[0])
+    assert stepper.model[0].weight.abs().max() < 0.03
+
+
+def test_half_weights_with_several_models_buffers_and_frozen_parts():
+    def build(seed):
+        torch.manual_seed(seed)
+        models = nn.ModuleDict({"a": nn.Linear(4, 4), "b": nn.Linear(4, 1).bfloat16()})
+        models.register_buffer("average", torch.ones(1))
+        optimizer = torch.optim.SGD(models["b"].parameters())
+        return models, AmpStepper(models, optimizer, "bf16", half_weights=True)
+
+    (models, stepper), (other, resumed) = build(0), build(1)
+    assert models.average.dtype == models["a"](X[0]).dtype == torch.float32
+    with cast_forward(models, keep_type="input"):
+        assert models["b"](X[0]).dtype == torch.float32
+    assert models["b"](X[0]).dtype == torch.float32
+    weights, state = checkpoint(stepper)
+    other.load_state_dict(weights), resumed.load_state_dict(state)
+    torch.testing.assert_close(resumed.full_state_dict(), stepper.full_state_dict(), rtol=0, atol=0)

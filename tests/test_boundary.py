@@ -12,7 +12,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 from zoo import marked
 
-from tensorcast import DataParallel, cast_forward, named_tensors
+from tensorcast import DataParallel, TensorcastError, cast_forward, named_tensors, to_dtype
+from tensorcast._traced import TracedCast
 
 HALF, FULL = torch.bfloat16, torch.float32
 Pair = collections.namedtuple("Pair", "x boxes")
@@ -172,3 +173,34 @@ def test_a_fastai_image_works_in_a_compiled_model():
         assert type(result) is torch.Tensor
         torch.testing.assert_close(result, model({"image": image}))
     assert counter.op_count >= 4
+
+
+def test_a_container_that_needs_no_cast_is_passed_as_it_is_when_compiled():
+    class Collects(nn.Module):
+        def forward(self, x, found):
+            found.append(x * 2)
+
+    model, found = Collects(), []
+    cast_forward(model, inputs=HALF)
+    torch.compile(lambda x, found: model(x, found), backend="eager")(torch.ones(1), found)
+    assert dtypes(found) == [HALF]
+
+
+def test_torchscript():
+    scripted = torch.jit.script(nn.Linear(3, 1))
+    with pytest.raises(TensorcastError, match="Sequential"):
+        cast_forward(scripted)
+    for model in (nn.Sequential(scripted), torch.jit.trace(nn.Linear(3, 1), torch.ones(3))):
+        cast_forward(model, inputs=FULL, outputs=HALF)
+        assert model(torch.ones(3).double()).dtype == HALF
+
+
+@pytest.mark.parametrize("make", CONTAINERS)
+def test_the_traced_walk_agrees_with_the_traversal(make):
+    x, walk = torch.rand(2), TracedCast(HALF, ("boxes",))
+    batch = [make(x=x, boxes=torch.rand(2)), x, torch.ones(2, 2).max(0), "name"]
+    result, expected = walk.visit(batch), to_dtype(batch, HALF, keep="boxes")
+    assert (walk.complete, [*map(type, result)]) == (True, [*map(type, batch)])
+    torch.testing.assert_close(dict(named_tensors(result)), dict(named_tensors(expected)))
+    walk.visit([marked()])
+    assert not walk.complete

@@ -153,6 +153,8 @@ def test_outputs_that_need_a_pattern():
     for function, message, remedy, expected in [
         (lambda x: {"h": (x, x)}, "output_fields", {"output_fields": "h"}, 2),
         (lambda x: {"h": (x, x)}, "output_samples", {"output_samples": "h"}, 4),
+        (lambda x: {"h": (x.flatten(),) * 2}, "output_fields", {"output_fields": "h"}, 2),
+        (lambda x: {"h": [{"x": x}] * 2}, "output_fields", {"output_fields": "h"}, 2),
         (lambda x: {"h": (8, 8, 8)}, "3 entries", {"output_fields": "h"}, 3),
     ]:
         with pytest.raises(TensorcastError, match=message):
@@ -281,3 +283,13 @@ def test_errors():
     model = parallel(lambda x: x)
     with pytest.raises(TensorcastError, match="one value for each of 2"):
         model.mean(model(torch.ones(3)))
+
+
+def test_a_language_model_and_its_cache():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=2, n_head=2)
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(9, (3, 4))
+    wrapped = DataParallel(model, TWO)
+    result, expected = wrapped(input_ids=ids, labels=ids), model(input_ids=ids, labels=ids)
+    torch.testing.assert_close(wrapped.mean(result.loss), expected.loss)
+    torch.testing.assert_close([*result.past_key_values], [*expected.past_key_values])

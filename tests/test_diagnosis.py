@@ -134,3 +134,8 @@ def test_mistakes():
         diagnose(nn.LazyLinear(1), batch())
     with pytest.raises(TensorcastError, match="no floating-point"):
         diagnose(Net(), batch(), step=lambda model, data: None)
+
+
+def test_a_step_that_calls_a_part_of_the_model():
+    report = diagnose(Net(), batch(Marked), step=lambda model, data: model.body(data[0]).sum())
+    assert report.subclasses == {"body(0)": Marked}

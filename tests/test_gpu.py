@@ -64,7 +64,9 @@ def test_transfer():
 
 @needs_cuda
 def test_pinning_and_describing_without_a_wait():
-    batch = next(iter(DataLoader([torch.ones(3)] * 4, 4, collate_fn=pack, pin_memory=True)))
+    batch = next(
+        iter(DataLoader([torch.ones(3) for _ in range(4)], 4, collate_fn=pack, pin_memory=True))
+    )
     assert batch.buffer.is_pinned()
     moved = batch.to(DEVICE).unpack()
     torch.cuda.set_sync_debug_mode("error")
@@ -83,9 +85,12 @@ class Before(Transfer):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [Transfer, Before])
 def test_the_loader_gives_the_originals_values(workers, kind):
-    samples = [detection_sample(index) for index in range(24)]
+    samples = [detection_sample(index, 400 if index % 3 else 64) for index in range(24)]
     samples = [(torch.randint_like(image, 255), target) for image, target in samples]
-    original = DataLoader(samples, 4, collate_fn=collate_detection, num_workers=workers)
+    torch.ones(1, device=DEVICE)  # Workers must not touch the driver that their parent started
+    original = DataLoader(
+        samples, 4, collate_fn=collate_detection, num_workers=workers, pin_memory=CUDA
+    )
     kept = list(DeviceLoader(original, kind(DEVICE, keep_device="image_id")))
     for path, x in named_tensors(kept):
         assert x.device == torch.device("cpu" if "image_id" in path else DEVICE)

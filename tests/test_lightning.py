@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 
-from tensorcast import Transfer
+from tensorcast import DeviceLoader, TensorcastError, Transfer
 from tensorcast.lightning import TransferMixin, TransferPrecision
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|overridden|logging interval)")
@@ -154,6 +154,35 @@ def test_warnings():
     assert 'TransferPrecision("bf16-true")' in text
 
 
+def test_a_data_module_with_hooks_needs_the_mixin_and_inherits_the_transfer():
+    class Plain(lightning.LightningDataModule):
+        train_dataloader = val_dataloader = staticmethod(loader)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+    class Mixed(TransferMixin, Plain):
+        pass
+
+    with pytest.raises(TensorcastError, match="Give the DataModule the mixin"):
+        fit(Module(), Plain())
+    module = Module().double()
+    module.transfer = Transfer(dtype="fp64")
+    fit(module, Mixed())
+    assert module.seen == {("step", torch.Tensor, torch.float64)}
+
+
+def test_batches_that_a_device_loader_has_prepared():
+    module = Module()
+    module.transfer = False
+    prepared = DeviceLoader(loader(), "cpu")
+    trainer = fit(module, limit_train_batches=0)
+    assert trainer.validate(module, prepared, verbose=False) == [{"mean": pytest.approx(4.5)}]
+    assert module.seen == set()
+    with pytest.raises(TensorcastError, match="must be"):
+        TransferPrecision("bf16-mixed")
+
+
 def test_two_processes():
     result = torchrun(__file__)
     assert result.stdout.count("passed\n") == 2, result.stderr
@@ -165,4 +194,6 @@ if __name__ == "__main__":
         check(module, fit(module, strategy="ddp", devices=2, plugins=plugins), dtype)
         first, second = module.all_gather(module.layer.weight.float())
         assert first == second
+    with pytest.warns(UserWarning, match="every rank gets the whole"):
+        module.trainer.validate(module, DeviceLoader(loader(), "cpu"), verbose=False)
     sys.stdout.write("passed\n")

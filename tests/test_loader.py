@@ -102,7 +102,7 @@ def test_attributes_are_the_loaders():
     first = ids(loader)
     loader.sampler.set_epoch(1)
     assert first != ids(loader) == ids(original)
-    with pytest.raises(TensorcastError, match="must be iterable"):
+    with pytest.raises(TensorcastError, match="must yield batches"):
         DeviceLoader(Transfer(), original)
     with pytest.raises(TensorcastError, match="whole number"):
         DeviceLoader(original, "cpu", prefetch=-1)
@@ -303,3 +303,13 @@ def test_memory_and_descriptors_stay_flat():
     (memory, descriptors), (later_memory, later_descriptors) = marks
     assert later_memory - memory < 8e6
     assert later_descriptors <= descriptors + 1
+
+
+def test_assignments_and_fastais_copies():
+    original = loader_of()
+    loader = DeviceLoader(original, "meta")
+    loader.collate_fn = len
+    assert (list(loader), original.collate_fn) == ([2] * 6, len)
+    assert DeviceLoader(iter(()), "cpu")
+    source = pytest.importorskip("fastai.data.load").DataLoader(range(4), bs=2)
+    assert [x.is_meta for x in DeviceLoader(source, "meta").new(bs=4)] == [True]

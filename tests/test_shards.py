@@ -267,3 +267,23 @@ def test_key_order_does_not_matter_and_an_empty_batch_has_no_shards():
     result = concat([{"a": t(1), "b": ["x"]}, {"b": ["y"], "a": t(1)}], like=like)
     assert (list(result), result["b"]) == (["a", "b"], ["x", "y"])
     assert split(t(0, 2), 2) == []
+
+
+def test_what_cannot_be_cut_or_joined_truthfully_is_refused():
+    for value in (range(4), torch.distributions.Normal(t(4), 1.0)):
+        with pytest.raises(TensorcastError, match=r"At `v`.*cannot be cut"):
+            split({"x": t(4), "v": value}, 2)
+    a, b = zoo.marked(2), zoo.marked(2)
+    a.canvas, b.canvas = (32, 32), (640, 640)
+    for other in (b, t(2)):
+        with pytest.raises(TensorcastError, match="class or metadata"):
+            concat([a, other])
+    assert concat(split(a, 2)).canvas == (32, 32)
+
+
+@pytest.mark.parametrize(("edges", "message"), [(5, "has grown"), (1, "no longer matches")])
+def test_a_batch_of_graphs_whose_edges_changed(edges, message):
+    batch, _ = zoo.pyg_batch(t)
+    batch.edge_index = torch.zeros(2, edges, dtype=torch.int64)
+    with pytest.raises(TensorcastError, match=message):
+        split(batch, 2)

@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.data import DataLoader
 from zoo import Marked, marked
 
-from tensorcast import _torch
+from tensorcast import TypedTensor, _torch
 
 
 def test_no_other_module_reaches_into_torch():
@@ -77,8 +77,8 @@ def test_compiler_names():
         counter = CompileCounter()
         torch.compile(function, backend=counter)(torch.ones(1))
         assert counter.op_count == ops
-    assert _torch.admit_to_graphs(Marked)
-    assert torch.compile(nn.Linear(3, 1), backend="aot_eager")(marked()).shape == (4, 1)
+    typed = TypedTensor(torch.ones(3))  # It calls `admit_to_graphs`
+    assert torch.compile(nn.Linear(3, 1), backend="aot_eager")(typed).shape == (1,)
 
 
 def test_module_names():
@@ -91,8 +91,10 @@ def test_module_names():
     ]
     model.compile()
     replica = _torch.blank_replica(model)
+    _torch.finish_replica(replica)
     _torch.own_state(replica)[2]["0"] = nn.Identity()
     assert (replica(5), type(model[0])) == (5, nn.BatchNorm1d)
+    assert _torch.norms_of([torch.full((257,), -1.0).bfloat16()])[0].item() == 257
     version = _torch.version_of(model[0].weight)
     model.load_state_dict(model.state_dict())
     assert _torch.version_of(model[0].weight) > version

@@ -12,6 +12,8 @@ from urllib.parse import unquote, urlsplit
 ROOT = Path(__file__).parents[1]
 SITE = ROOT / "_docs"
 OUTSIDE = {"https://quarto.org"}  # Links that leave the site. The check is offline, so list each
+# Quarto loads these from a CDN for any page with an HTML output. The tables here need neither.
+WIDGET_SCRIPTS = re.compile(r"<script[^>]*(?:requirejs@|jquery@|>define\('jquery').*?</script>")
 NO_QUARTO = """The site needs Quarto. Get it from https://quarto.org, or from conda-forge:
   micromamba create -y -p .quarto-env -c conda-forge quarto
   micromamba run -p ./.quarto-env make docs"""
@@ -56,4 +58,6 @@ if __name__ == "__main__":
     subprocess.run(["quarto", "render", "--quiet"], cwd=ROOT / "_proc", check=True)
     shutil.rmtree(SITE, ignore_errors=True)
     shutil.move(ROOT / "_proc/_docs", SITE)
+    for page in SITE.rglob("*.html"):
+        page.write_text(WIDGET_SCRIPTS.sub("", page.read_text("utf-8")), "utf-8")
     sys.exit("\n".join(f"dead link in {link}" for link in dead_links()) or None)
