@@ -5,8 +5,8 @@ project:
 
 format:
   html:
-    theme: {light: cosmo, dark: darkly}
-    css: styles.css
+    theme: {light: [cosmo, styles.scss], dark: [darkly, styles.scss]}
+    grid: {body-width: 860px}
     toc: true
     highlight-style: a11y
 
@@ -20,7 +20,6 @@ website:
     style: docked
     contents:
       - {text: Start, href: index.ipynb}
-      - {text: Switching, href: switching.ipynb}
       - section: Tutorials
         contents:
           - {text: fastai, href: tutorials/01_fastai.ipynb}
@@ -29,6 +28,7 @@ website:
           - tutorials/04_hugging_face.ipynb
           - tutorials/05_lightning.ipynb
           - tutorials/06_several_devices.ipynb
+          - switching.ipynb
       - {text: Why subclasses are slow, href: why_subclasses_are_slow.ipynb}
       - section: API
         contents: api/*.ipynb

@@ -22,7 +22,7 @@ from ._traced import TracedCast
 from .cast import Cast
 from .errors import TensorcastError
 
-# %% ../nbs/api/09_boundary.ipynb #a82d5c04
+# %% ../nbs/api/09_boundary.ipynb #e152e283
 _HOOKS, _ASKED, _NEEDED = "_tensorcast_hooks", "_tensorcast_asked", "_tensorcast_needed"
 
 
@@ -122,7 +122,7 @@ def require_casts(model: nn.Module, casts: Casts) -> None:
 
 def _modules(model: Any) -> list[nn.Module]:
     "The modules that get called: a container without a `forward` stands for its members."
-    if isinstance(model, torch.jit.RecursiveScriptModule):
+    if type(model).__name__ == "RecursiveScriptModule":
         raise TensorcastError("a scripted module takes no hooks. Put it in an nn.Sequential.")
     if (
         isinstance(model, nn.Module)

@@ -66,7 +66,7 @@ def test_a_call_keeps_its_arguments_type(tmp_path):
 
 def test_modules_import_only_from_those_before_them():
     cells = json.loads((ROOT / "nbs/contributing.ipynb").read_text("utf-8"))["cells"]
-    table = "".join(cells[0]["source"]).partition("| Modules |")[2].partition("\n\n")[0]
+    table = "".join(cells[1]["source"]).partition("| Modules |")[2].partition("\n\n")[0]
     order = [
         name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])
     ]
