@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['TracedCast']
 
-# %% ../nbs/internals/08_traced.ipynb #474d2a4c
+# %% ../nbs/internals/08_traced.ipynb #bd135bd6
+import dataclasses
 from collections import OrderedDict, UserDict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from ._patterns import patterns_of
 from ._torch import constant_when_compiled
 from .cast import decorates
 
-# %% ../nbs/internals/08_traced.ipynb #82bc6f17
+# %% ../nbs/internals/08_traced.ipynb #b1f4951f
 @constant_when_compiled
 def _form(cls: Any) -> str:
     kind = kind_of(cls)
@@ -48,7 +49,12 @@ def _field_names(cls: Any) -> tuple[str, ...]:
 
 
 @constant_when_compiled
-def _slot_names(cls: Any) -> tuple[str, ...]:
+def _fixed_names(cls: Any) -> tuple[str, ...]:
+    "The attributes that every instance has, if the class fixes them."
+    # torch 2.11 cannot read the `__dict__` of a frozen dataclass that was made in the graph.
+    frozen = dataclasses.is_dataclass(cls) and cast(Any, cls).__dataclass_params__.frozen
+    if frozen and not hasattr(cls, "__post_init__"):
+        return tuple(field.name for field in dataclasses.fields(cls))
     return tuple(slots_of(cls))
 
 
@@ -92,7 +98,7 @@ class TracedCast:
         elif isinstance(value, dict):
             old = dict(value.items())
         else:
-            names = _slot_names(cls) or list(value.__dict__.keys())
+            names = _fixed_names(cls) or list(vars(value))
             old = {name: getattr(value, name) for name in names}
         store = "data" if isinstance(value, UserDict) else None
         new, before = {}, self.changes

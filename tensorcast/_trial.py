@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['preserved', 'Cost', 'Trial', 'differs']
 
-# %% ../nbs/internals/07_trial.ipynb #c27bfa8c
+# %% ../nbs/internals/07_trial.ipynb #444dee5e
 import copy
 import math
 import random
@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._torch import subclasses_off
-from .cast import dress, is_decorated, metadata_of
+from .cast import on_data
 from .errors import TensorcastError
 from .tree import map_tensors
 
@@ -61,14 +60,10 @@ def preserved(*models: nn.Module) -> Iterator[None]:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
         yield
 
-# %% ../nbs/internals/07_trial.ipynb #def8dd49
-def _fresh(tensor: Tensor) -> Tensor:
-    decorated = is_decorated(tensor)
-    with subclasses_off() if decorated else ExitStack():
-        result = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    if tensor.requires_grad and not tensor.is_leaf:
-        result = result.clone()
-    return dress(result, type(tensor), metadata_of(tensor)) if decorated else result
+# %% ../nbs/internals/07_trial.ipynb #071c7e45
+def _fresh(data: Tensor) -> Tensor:
+    "A copy that is cut off from the caller's graph, and may be changed in place."
+    return data.detach().requires_grad_(data.requires_grad).clone()
 
 
 class Cost(NamedTuple):
@@ -89,7 +84,7 @@ class Trial:
         }
 
     def prepare(self, batch: Any) -> Callable[[], None]:
-        batch = map_tensors(_fresh, batch)
+        batch = map_tensors(lambda tensor: on_data(_fresh, tensor), batch)
         self.model.zero_grad()
 
         def run() -> None:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['to_plain', 'restore_types', 'to_dtype']
 
-# %% ../nbs/api/03_cast.ipynb #7acb5531
+# %% ../nbs/api/03_cast.ipynb #96f81ff3
 import copy
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from ._torch import alias, as_subclass, is_parameter
 from ._walk import Node, Path, Walk, extend, outline, refuse_cycle
 from .errors import TensorcastError, locate
 
-# %% ../nbs/api/03_cast.ipynb #8c090d72
+# %% ../nbs/api/03_cast.ipynb #e3233b1c
 T = TypeVar("T")
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
@@ -56,6 +57,13 @@ def dress(data: Tensor, cls: type[Tensor], metadata: dict[str, Any]) -> Tensor:
     result = alias(data, cls)
     set_attributes(result, metadata)
     return result
+
+
+def on_data(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    "`fn` of the tensor's data, with the tensor's class and metadata."
+    if is_decorated(tensor):
+        return dress(fn(alias(tensor, Tensor)), type(tensor), metadata_of(tensor))
+    return fn(tensor)
 
 
 def _strip(tensor: Tensor, kept: int = 0) -> Tensor:

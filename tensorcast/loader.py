@@ -254,7 +254,7 @@ class _Epoch(Iterator[Any]):
 
     __del__ = close
 
-# %% ../nbs/api/07_loader.ipynb #b2d0fac5
+# %% ../nbs/api/07_loader.ipynb #981558c8
 class DeviceLoader(Generic[T]):
     "An iterable over the batches of `loader`, each taken through `transfer`."
 
@@ -272,8 +272,8 @@ class DeviceLoader(Generic[T]):
         iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
         if isinstance(loader, str) or not iterable:
             raise TensorcastError(
-                f"`loader` must yield batches, and a {type(loader).__name__} does not. The order is "
-                "`DeviceLoader(loader, transfer)`."
+                f"`loader` must yield batches, and a {type(loader).__name__} does not. The order "
+                "is `DeviceLoader(loader, transfer)`."
             )
         self.prefetch = as_count("prefetch", prefetch, 0)
         self._source = _Source(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DistributedDataParallel', 'DataParallel']
 
-# %% ../nbs/api/11_parallel.ipynb #68f11b26
+# %% ../nbs/api/11_parallel.ipynb #06adcf49
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -17,15 +17,15 @@ from ._arguments import DeviceLike, as_device
 from ._patterns import Pattern, as_patterns, patterns_of
 from ._reading import Mode, Reader, settle
 from ._replicas import Updates, replicate, run_in_threads
-from ._torch import alias, never_compiled
+from ._torch import never_compiled
 from ._walk import Path, structural_copy
-from .cast import dress, is_decorated, metadata_of
+from .cast import on_data
 from .errors import TensorcastError
 from .shards import cut, even_sizes, join, sample_patterns
 from .transfer import Steps, Transfer, as_transfer, to_device
 from .tree import map_tensors, named_tensors
 
-# %% ../nbs/api/11_parallel.ipynb #eb9610e5
+# %% ../nbs/api/11_parallel.ipynb #b3a75db3
 class _Call:
     "The arguments of a call as one batch, and back."
 
@@ -59,12 +59,6 @@ def _indexed(device: DeviceLike) -> torch.device:
         return torch.device(result.type, torch.accelerator.current_device_index())
     return result
 
-
-def _copy(tensor: Tensor) -> Tensor:
-    if is_decorated(tensor):
-        return dress(alias(tensor, Tensor).clone(), type(tensor), metadata_of(tensor))
-    return tensor.clone()
-
 # %% ../nbs/api/11_parallel.ipynb #2cdded85
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     "torch's DDP, with inputs that go through a `Transfer` exactly once."
@@ -93,7 +87,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         args, kwargs = self._prepare(args, kwargs)
         return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-# %% ../nbs/api/11_parallel.ipynb #046e3b6c
+# %% ../nbs/api/11_parallel.ipynb #be73c974
 class DataParallel(nn.DataParallel[nn.Module]):
     "A drop-in for `nn.DataParallel` that splits and gathers any batch, on any list of devices."
 
@@ -151,7 +145,9 @@ class DataParallel(nn.DataParallel[nn.Module]):
         def work(index: int) -> Any:
             # Views of one tensor share a version counter, so those that do not move are copied.
             device = devices[index]
-            shard = map_tensors(lambda x: _copy(x) if x.device == device else x, shards[index])
+            shard = map_tensors(
+                lambda x: on_data(Tensor.clone, x) if x.device == device else x, shards[index]
+            )
             return self._run(replicas[index], call, structural_copy(shard, records=False), device)
 
         outputs = run_in_threads(work, devices)

@@ -228,7 +228,7 @@ def fail():
 
 
 def die():
-    time.sleep(1)  # Until the batches before it have been taken
+    time.sleep(2)  # Until the batches before it have been taken
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -238,13 +238,14 @@ def exhaust_shared_memory():
 
 
 def interrupt():
-    time.sleep(1)
+    time.sleep(2)
     os.kill(os.getppid(), signal.SIGINT)
     time.sleep(0.5)
 
 
 def until_error(loader, error, match):
     seen = []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it
     with pytest.raises(error, match=match) as caught:
         seen.extend(itertools.chain.from_iterable(map(lambda batch: ids([batch]), loader)))
     return seen, caught

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 import textwrap
+import warnings
 from typing import Any
 
 MODULES = ("tensorcast", "tensorcast.fastai", "tensorcast.lightning")
@@ -15,7 +16,7 @@ def definition(function: Any, name: str, doc: str | None) -> str:
     source = textwrap.dedent(inspect.getsource(function))
     node: Any = ast.parse(source).body[0]
     head = "\n".join(source.splitlines()[node.lineno - 1 : node.body[0].lineno - 1])
-    head = re.sub(r"^def \w+\((\n\s+)?(?:(?:self|cls)(?:,\s*)?)?", rf"{name}(\1", head)
+    head = re.sub(r"^def \w+\((\n\s+)?(?:(?:self|cls)(?:,\s*|(?=\))))?", rf"{name}(\1", head)
     return f"```python\n{head.rstrip().removesuffix(':').removesuffix(' -> None')}\n```\n\n{doc}"
 
 
@@ -24,7 +25,8 @@ class Renderer:
         self.name, self.level = symbol.__name__, title_level
 
     def _repr_markdown_(self) -> str:
-        modules = map(importlib.import_module, MODULES)
+        with warnings.catch_warnings(action="ignore"):  # They would be shown on the page
+            modules = [*map(importlib.import_module, MODULES)]
         symbol = next(getattr(m, self.name) for m in modules if self.name in m.__all__)
         members = vars(symbol) if inspect.isclass(symbol) else {"__init__": symbol}
         maker = members.get("__init__") or members.get("__new__")
