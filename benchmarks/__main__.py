@@ -57,7 +57,7 @@ def main() -> None:
     device = accelerator if args.suite == "gpu" and accelerator else torch.device("cpu")
     setup = Setup(device, args.tiny)
     if args.suite == "gpu" and not accelerator:
-        print("No accelerator: running on the CPU at a tiny size. These times mean nothing.")
+        print("No accelerator: running on the CPU at a tiny size. Nothing is measured.")
         setup.tiny = True
     torch.set_num_threads(1)
 
@@ -67,7 +67,7 @@ def main() -> None:
         module = importlib.import_module(f"benchmarks.{name}")
         groups[name] = []
         for row in (module.run if args.suite == "cpu" else module.run_on_accelerator)(setup):
-            print(line(row), flush=True)
+            print(f"{row['case']}: ran" if setup.tiny else line(row), flush=True)
             groups[name].append(row)
     if not setup.tiny:
         args.out.mkdir(parents=True, exist_ok=True)
