@@ -6,7 +6,7 @@
 __all__ = ['Pattern', 'DEVICE', 'TYPE', 'DTYPE', 'Convert', 'as_patterns', 'Patterns', 'patterns_of', 'convert_batch',
            'moving_own']
 
-# %% ../nbs/internals/05_patterns.ipynb #d87fd547
+# %% ../nbs/internals/05_patterns.ipynb #716a61a6
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 from ._objects import INLINE, TENSOR, Kind
 from ._walk import OPEN, Node, Path, Walk, extend, outline, refuse_explosion
-from .errors import TensorcastError, locate
+from .errors import TensorcastError, call_at, locate
 
 # %% ../nbs/internals/05_patterns.ipynb #d49cb85b
 Pattern: TypeAlias = str | type | Iterable[str | type] | None
@@ -118,7 +118,7 @@ def patterns_of(name: str, patterns: Pattern, bit: int = DEVICE) -> Patterns:
     "The one `Patterns` for these arguments, so that repeated calls compile once and warn once."
     return _shared(name, as_patterns(name, patterns), bit)
 
-# %% ../nbs/internals/05_patterns.ipynb #fa06fbc4
+# %% ../nbs/internals/05_patterns.ipynb #d4f53a2f
 Convert: TypeAlias = Callable[..., Any]  # (tensor, kept=0)
 
 
@@ -159,11 +159,7 @@ class _Keeping:
 
     def once(self, key: tuple[Any, ...], path: Path, fn: Callable[..., Any], *args: Any) -> Any:
         if key not in self.done:
-            try:
-                self.done[key] = fn(*args)
-            except Exception as error:
-                locate(error, path)
-                raise
+            self.done[key] = call_at(path, fn, *args)
         return self.done[key]
 
     def visit(self, node: Node, path: Path, kept: int) -> Any:

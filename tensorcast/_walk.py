@@ -6,7 +6,7 @@
 __all__ = ['T', 'Path', 'MAX_DEPTH', 'OPEN', 'extend', 'cycle_error', 'Walk', 'Node', 'outline', 'refuse_explosion',
            'refuse_cycle', 'structural_copy']
 
-# %% ../nbs/internals/04_walk.ipynb #6b65ad79
+# %% ../nbs/internals/04_walk.ipynb #b5493d76
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ._kinds import SCALARS, kind_of
 from ._objects import DICT, INLINE, SEQUENCE, TENSOR, Kind
-from .errors import TensorcastError, locate
+from .errors import TensorcastError, call_at, locate
 
 # %% ../nbs/internals/04_walk.ipynb #047f3bb3
 T = TypeVar("T")
@@ -132,7 +132,7 @@ class Walk:
             raise cycle_error(node)
         return kind.rebuild(node, results)
 
-# %% ../nbs/internals/04_walk.ipynb #13f3113d
+# %% ../nbs/internals/04_walk.ipynb #2bdfa9af
 class Node:
     "An object in a batch, with its children if it was opened."
 
@@ -166,11 +166,7 @@ class Node:
                 yield key, child
 
     def rebuild(self, children: list[Any], path: Path) -> Any:
-        try:
-            return self.kind.rebuild(self.value, children)
-        except Exception as error:
-            locate(error, path)
-            raise
+        return call_at(path, self.kind.rebuild, self.value, children)
 
     def update(self, children: list[Any], path: Path) -> Any:
         "The value with these children: the same object, if they are its own."

@@ -22,7 +22,7 @@ from ._torch import alias, as_subclass, is_parameter
 from ._walk import Node, Path, Walk, extend, outline, refuse_cycle
 from .errors import TensorcastError, locate
 
-# %% ../nbs/api/03_cast.ipynb #e3233b1c
+# %% ../nbs/api/03_cast.ipynb #8dfe29b9
 T = TypeVar("T")
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
@@ -66,7 +66,7 @@ def on_data(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     return fn(tensor)
 
 
-def _strip(tensor: Tensor, kept: int = 0) -> Tensor:
+def strip(tensor: Tensor, kept: int = 0) -> Tensor:
     cls: Any = type(tensor)
     if cls is Tensor or kept or not decorates(cls) or is_parameter(tensor):
         return tensor
@@ -110,7 +110,7 @@ class Cast:
             return data.to(dtype, memory_format=layout)
         return data.contiguous(memory_format=layout)
 
-# %% ../nbs/api/03_cast.ipynb #34269331
+# %% ../nbs/api/03_cast.ipynb #a96165ed
 def to_plain(
     batch: T,
     *,
@@ -119,18 +119,18 @@ def to_plain(
     "`batch` with its tensor subclasses replaced by plain tensors that share their storage."
     result: T
     if type(keep) is tuple and not keep:
-        result = Walk(_strip).run(batch)
+        result = Walk(strip).run(batch)
     else:
-        result = convert_batch(batch, _strip, [patterns_of("keep", keep, TYPE)])
+        result = convert_batch(batch, strip, [patterns_of("keep", keep, TYPE)])
     if result is batch:
         warn_if_not_batch(batch)
     return result
 
-# %% ../nbs/api/03_cast.ipynb #3e8be144
+# %% ../nbs/api/03_cast.ipynb #abba1f68
 def _like(tensor: Tensor, like: Tensor) -> Tensor:
     if tensor is like or not (type(tensor) is Tensor or is_decorated(tensor)):
         return tensor
-    return dress(tensor, type(like), metadata_of(like)) if is_decorated(like) else _strip(tensor)
+    return dress(tensor, type(like), metadata_of(like)) if is_decorated(like) else strip(tensor)
 
 
 def _counterparts(node: Node, like: Node, path: Path) -> dict[Any, Node]:

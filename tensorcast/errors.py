@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['TensorcastError']
 
-# %% ../nbs/api/00_errors.ipynb #db7faea8
-from collections.abc import Sequence
+# %% ../nbs/api/00_errors.ipynb #f252b9e0
+from collections.abc import Callable, Sequence
+from typing import Any
 
 # %% ../nbs/api/00_errors.ipynb #4ebd7314
 class TensorcastError(Exception):
@@ -18,7 +19,7 @@ class TensorcastError(Exception):
         message = super().__str__()
         return f"At {show_path(self.path)}: {message}" if self.path else message
 
-# %% ../nbs/api/00_errors.ipynb #7e8fb72d
+# %% ../nbs/api/00_errors.ipynb #5e230239
 def show_path(path: Sequence[str]) -> str:
     "A path as messages quote it."
     if len(path) > 12:
@@ -33,3 +34,12 @@ def locate(error: Exception, path: Sequence[str]) -> Exception:
     else:
         error.add_note(f"tensorcast: raised at {show_path(path)}")
     return error
+
+
+def call_at(path: Sequence[str], fn: Callable[..., Any], *args: Any) -> Any:
+    "`fn(*args)`, with `path` recorded on any error."
+    try:
+        return fn(*args)
+    except Exception as error:
+        locate(error, path)
+        raise

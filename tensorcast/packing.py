@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Packed', 'pack']
 
-# %% ../nbs/api/06_packing.ipynb #0068a1b7
+# %% ../nbs/api/06_packing.ipynb #5c431353
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from ._objects import TENSOR, Kind
 from ._patterns import DEVICE, Pattern, Patterns, convert_batch, patterns_of
 from ._torch import alias, shared_bytes, slice_storage
 from ._walk import OPEN, Walk
-from .cast import dress, is_decorated, metadata_of
+from .cast import dress, is_decorated, metadata_of, strip
 from .errors import TensorcastError
 from .transfer import Move, moves_itself
 
@@ -147,7 +147,7 @@ class Packed(Generic[T]):
 
 BUILT_IN[Packed] = Kind("a packed batch", own_to=True)
 
-# %% ../nbs/api/06_packing.ipynb #137231a2
+# %% ../nbs/api/06_packing.ipynb #307405d7
 def _survey(batch: Any, keep: Patterns) -> tuple[list[Tensor], list[Any]]:
     "The tensors that a slot may stand for, and the tensors and objects that stay in place."
     found: list[Tensor] = []
@@ -235,7 +235,7 @@ def pack_batch(batch: T, keep: Patterns, *, at_least: int = 1, pin: bool = False
 
 def _share(tensor: Tensor) -> Tensor:
     # Left to the worker's queue, a failure here would be lost in its thread and hang the loader.
-    data = alias(tensor, Tensor) if is_decorated(tensor) else tensor
+    data = strip(tensor)
     if type(data) is Tensor and _is_dense(data) and data.nbytes:
         with _sharing():
             data.share_memory_()

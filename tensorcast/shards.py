@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['batch_size', 'split', 'concat']
 
-# %% ../nbs/api/08_shards.ipynb #4eaa7f62
+# %% ../nbs/api/08_shards.ipynb #25d264b9
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,10 +23,10 @@ from ._patterns import Pattern, Patterns, patterns_of
 from ._reading import Mode, Reader, Reading, aligned, is_array, refusal, settle
 from ._torch import alias
 from ._walk import Node, outline
-from .cast import dress, is_decorated, metadata_of
-from .errors import TensorcastError, locate
+from .cast import dress, is_decorated, metadata_of, strip
+from .errors import TensorcastError, call_at
 
-# %% ../nbs/api/08_shards.ipynb #12210c5b
+# %% ../nbs/api/08_shards.ipynb #efe75117
 T = TypeVar("T")
 
 
@@ -47,14 +47,6 @@ def _read(batch: Any, dim: int, patterns: dict[Mode, Patterns]) -> tuple[Reading
             "`describe(batch)` shows what was opened."
         )
     return reader.top, size[0]
-
-
-def _at(reading: Reading, fn: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return fn(*args)
-    except Exception as error:
-        locate(error, reading.path)
-        raise
 
 
 def _own(reading: Reading, name: str) -> Callable[..., Any]:
@@ -95,11 +87,13 @@ def cut(top: Reading, sizes: Sequence[int], dim: int) -> list[Any]:
             return done[key]
         parts: list[Any]
         if mode is Mode.ROWS:
-            parts = _at(reading, _cut_rows, node.value, bounds, dim)
+            parts = call_at(reading.path, _cut_rows, node.value, bounds, dim)
         elif mode is Mode.SAMPLES:
             parts = [node.value[rows] for rows in bounds]
         elif mode is Mode.OWN:
-            parts = [_at(reading, _own(reading, "select"), node.value, rows) for rows in bounds]
+            parts = [
+                call_at(reading.path, _own(reading, "select"), node.value, rows) for rows in bounds
+            ]
         else:
             columns = zip(*map(visit, reading.children), strict=True)
             parts = [node.update(list(children), reading.path) for children in columns]
@@ -146,12 +140,12 @@ def split(
         sizes = [min(step, total - start) for start in range(0, total, step)]
     return cut(reading, sizes, dim) if sizes else []
 
-# %% ../nbs/api/08_shards.ipynb #1defb56e
+# %% ../nbs/api/08_shards.ipynb #bcfe5484
 def _join_rows(values: list[Any], dim: int) -> Any:
     first = values[0]
     if not isinstance(first, Tensor):
         return sys.modules["numpy"].concatenate(values, dim)
-    data = [alias(value, Tensor) if is_decorated(value) else value for value in values]
+    data = [*map(strip, values)]
     if any(map(is_decorated, values)):
         labels = [outline((type(value), metadata_of(value))) for value in values]
         if not all(_equal(labels[0], other) for other in labels[1:]):
@@ -212,11 +206,11 @@ def join(top: Reading, dim: int, *, stack: bool = False) -> Any:
         first, mode = reading.nodes[0], reading.mode
         values = [node.value for node in reading.nodes]
         if mode is Mode.ROWS or (stack and first.kind is TENSOR):
-            return _at(reading, _join_rows, values, dim)
+            return call_at(reading.path, _join_rows, values, dim)
         if mode is Mode.SAMPLES:
             return type(first.value)(entry for value in values for entry in value)
         if mode is Mode.OWN:
-            return _at(reading, _own(reading, "join"), values)
+            return call_at(reading.path, _own(reading, "join"), values)
         if mode is Mode.FIELDS:
             children = [*map(visit, reading.children)]
             result = first.update(children, reading.path)
@@ -224,7 +218,7 @@ def join(top: Reading, dim: int, *, stack: bool = False) -> Any:
                 raise refusal(reading.path, "the deque's `maxlen` would drop samples. Use a list.")
             return result
         if stack and first.kind.reason == CACHE and any(v is not first.value for v in values):
-            return _at(reading, _join_caches, values)
+            return call_at(reading.path, _join_caches, values)
         if all(_equal(first, other) for other in reading.nodes[1:]):
             return first.value
         raise refusal(
