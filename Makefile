@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 
-.PHONY: demo test coverage check bench gpu-check export outputs docs lab
+.PHONY: demo test test-python coverage check bench gpu-check export outputs docs lab
 
 # The demo needs less than development does, so it has its own, quicker set-up.
 $(VENV)/.demo: settings.ini setup.py
@@ -19,6 +19,18 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# The tests that need only torch and torchvision, on another Python, which comes from conda-forge.
+VERSION ?= 3.14
+CORE_TESTS := typed conversion transfer lifetimes properties packing loader handover streams stored torch_names
+.python-%/.ready: settings.ini
+	micromamba create --quiet --yes --prefix ./.python-$* -c conda-forge python=$* pip
+	.python-$*/bin/pip install --quiet --editable ".[core-tests]"
+	touch $@
+
+test-python: .python-$(VERSION)/.ready
+	OMP_NUM_THREADS=1 .python-$(VERSION)/bin/pytest --numprocesses 2 --dist loadfile \
+		$(CORE_TESTS:%=tests/test_%.py) $(ARGS)
 
 coverage: $(VENV)/.dev
 	$(MAKE) test ARGS=--cov
@@ -48,7 +60,7 @@ outputs: $(VENV)/.dev
 	$(MAKE) export
 
 docs: $(VENV)/.dev
-	$(BIN)/python tools/build_docs.py
+	$(BIN)/python -m tools.build_docs
 
 lab: $(VENV)/.dev
 	$(BIN)/jupyter lab nbs

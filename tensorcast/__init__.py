@@ -5,27 +5,30 @@
 # %% auto #0
 __all__ = ['TensorcastError', 'register_container', 'register_leaf', 'map_tensors', 'named_tensors', 'to_plain', 'restore_types',
            'to_dtype', 'to_device', 'Transfer', 'TypedTensor', 'describe', 'diagnose', 'pack', 'Packed', 'DeviceLoader',
-           'batch_size', 'split', 'concat', 'cast_forward', 'AmpStepper', 'DataParallel', 'DistributedDataParallel']
+           'collate', 'BatchSpec', 'batch_size', 'split', 'take', 'concat', 'Collector', 'cast_forward', 'AmpStepper',
+           'DataParallel', 'DistributedDataParallel']
 
-# %% ../nbs/internals/99_package.ipynb #3bf82434
+# %% ../nbs/internals/99_package.ipynb #4eaea551
 from .amp import AmpStepper
 from .boundary import cast_forward
 from .cast import restore_types, to_dtype, to_plain
+from .collation import collate
+from .collector import Collector
 from .containers import register_container, register_leaf
 from .diagnosis import diagnose
 from .errors import TensorcastError
 from .loader import DeviceLoader
 from .packing import Packed, pack
 from .parallel import DataParallel, DistributedDataParallel
-from .shards import batch_size, concat, split
+from .shards import batch_size, concat, split, take
+from .spec import BatchSpec
 from .summary import describe
 from .transfer import Transfer, to_device
 from .tree import map_tensors, named_tensors
 from .typed import TypedTensor
 
-# %% ../nbs/internals/99_package.ipynb #0ab1b88b
+# %% ../nbs/internals/99_package.ipynb #d870ca2c
 __version__ = "0.1.0"
-
 _all_ = [
     TensorcastError,
     register_container,
@@ -43,9 +46,13 @@ _all_ = [
     pack,
     Packed,
     DeviceLoader,
+    collate,
+    BatchSpec,
     batch_size,
     split,
+    take,
     concat,
+    Collector,
     cast_forward,
     AmpStepper,
     DataParallel,

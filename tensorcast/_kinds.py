@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCALARS', 'BUILT_IN', 'REGISTERED', 'KINDS', 'kind_of']
 
-# %% ../nbs/internals/03_kinds.ipynb #66e98082
+# %% ../nbs/internals/03_kinds.ipynb #9b33cf13
 import dataclasses
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -15,32 +15,37 @@ from logging import Logger
 from numbers import Number
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ._libraries import Pytree, library_kind
-from ._objects import DICT, SEQUENCE, TENSOR, Kind, Record
+from ._objects import DICT, SEQUENCE, TENSOR, Attributes, Kind, Leaf, NamedEntries, Record
 from ._torch import pytree_rule
 
-# %% ../nbs/internals/03_kinds.ipynb #ae35490f
+# %% ../nbs/internals/03_kinds.ipynb #6bc9b801
 SCALARS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
-BUILT_IN: dict[type, Kind] = {Tensor: TENSOR, list: SEQUENCE, tuple: SEQUENCE, dict: DICT}
-REGISTERED: dict[type, Kind] = {}
 
-_LEAVES: dict[str, tuple[type, ...]] = {
-    "a model": (nn.Module,),
-    "an enum": (Enum,),
-    "a value": (*SCALARS, Number, bytearray, memoryview, range, PurePath, torch.Size),
-    "a class": (type,),
-    "a function": (FunctionType, BuiltinFunctionType, MethodType, partial),
-    "a dataset": (Dataset,),
-    "a loader": (DataLoader, Sampler),
-    "an iterator": (Iterator,),
-    "an optimizer": (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
-    "a part of the program": (ModuleType, Logger),
+# %% ../nbs/internals/03_kinds.ipynb #b8e717fd
+BUILT_IN: dict[type, Kind] = {Tensor: TENSOR, list: SEQUENCE, tuple: SEQUENCE, dict: DICT}
+
+# %% ../nbs/internals/03_kinds.ipynb #f325abfd
+_LEAVES: dict[Leaf, tuple[type, ...]] = {
+    Leaf.MODEL: (nn.Module,),
+    Leaf.ENUM: (Enum,),
+    Leaf.VALUE: (*SCALARS, Number, bytearray, memoryview, range, PurePath, torch.Size),
+    Leaf.CLASS: (type,),
+    Leaf.FUNCTION: (FunctionType, BuiltinFunctionType, MethodType, partial),
+    Leaf.DATASET: (Dataset,),
+    Leaf.LOADER: (DataLoader, Sampler),
+    Leaf.ITERATOR: (Iterator,),
+    Leaf.OPTIMIZER: (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+    Leaf.PROGRAM: (ModuleType, Logger),
 }
+
+# %% ../nbs/internals/03_kinds.ipynb #74dcbaa4
 # These pickle a container without looking at what it holds.
 _NEUTRAL = {"builtins", "collections", "dataclasses", "attr", "transformers", "fastcore", "types"}
 
@@ -53,6 +58,32 @@ def _pickles_itself(cls: type) -> bool:
         if name in vars(base)
     )
 
+# %% ../nbs/internals/03_kinds.ipynb #46d07110
+def _general(cls: Any) -> Kind:
+    own_to = callable(getattr(cls, "to", None)) and not issubclass(cls, Mapping)
+    declared = (
+        dataclasses.is_dataclass(cls)
+        or hasattr(cls, "__attrs_attrs__")
+        or issubclass(cls, SimpleNamespace | Namespace)
+    )
+    record = Record(cls, declared=declared, own_to=own_to)
+    if not (record.items or declared):
+        if pytree_rule(cls):
+            return Pytree(cls, own_to=own_to)
+        if not (cls.__dictoffset__ or record.slotted):
+            return Kind(Leaf.EMPTY, own_to=own_to)
+    kind: Kind = record
+    more = record.items or record.wraps or record.slotted or record.cached
+    if issubclass(cls, tuple) and hasattr(cls, "_make") and not cls.__dictoffset__:
+        kind = NamedEntries(own_to=own_to)
+    elif cls.__dictoffset__ and not more and record.native in (object, SimpleNamespace):
+        kind = Attributes(cls, declared=declared, own_to=own_to)
+    kind.needs_real_tensors = _pickles_itself(cls)
+    return kind
+
+# %% ../nbs/internals/03_kinds.ipynb #234fbd2c
+REGISTERED: dict[type, Kind] = {}
+
 
 def _choose(cls: type) -> Kind:
     if cls in BUILT_IN:
@@ -62,28 +93,12 @@ def _choose(cls: type) -> Kind:
             return REGISTERED[base]
     if issubclass(cls, Tensor):
         return TENSOR
-    for reason, classes in _LEAVES.items():
+    for leaf, classes in _LEAVES.items():
         if issubclass(cls, classes):
-            return Kind(reason)
-    if kind := library_kind(cls):
-        return kind
-    own_to = callable(getattr(cls, "to", None)) and not issubclass(cls, Mapping)
-    declared = (
-        dataclasses.is_dataclass(cls)
-        or hasattr(cls, "__attrs_attrs__")
-        or issubclass(cls, SimpleNamespace | Namespace)
-    )
-    record = Record(cls, plain=not declared, own_to=own_to)
-    record.checks = _pickles_itself(cls)
-    if record.items or declared:
-        return record
-    if pytree_rule(cls):
-        return Pytree(cls, own_to=own_to)
-    if cls.__dictoffset__ or record.slotted:
-        return record
-    return Kind("has no attributes", own_to=own_to)
+            return Kind(leaf)
+    return library_kind(cls) or _general(cls)
 
-
+# %% ../nbs/internals/03_kinds.ipynb #2b381585
 class _Kinds(dict[type, Kind]):
     def __missing__(self, cls: type) -> Kind:
         if len(self) > 4096:  # Some programs make a class for each batch
@@ -91,6 +106,6 @@ class _Kinds(dict[type, Kind]):
         kind = self[cls] = _choose(cls)
         return kind
 
-
+# %% ../nbs/internals/03_kinds.ipynb #700c39f4
 KINDS = _Kinds()
 kind_of = KINDS.__getitem__

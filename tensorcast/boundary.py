@@ -5,36 +5,37 @@
 # %% auto #0
 __all__ = ['cast_forward']
 
-# %% ../nbs/api/09_boundary.ipynb #4bc90e29
+# %% ../nbs/api/09_boundary.ipynb #88621ee3
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ._arguments import DtypeLike, as_dtype
-from ._patterns import DTYPE, TYPE, Pattern, Patterns, as_patterns, convert_batch
+from ._arguments import DtypeLike, as_dtype, as_flag
+from ._conversion import Conversion, Options
+from ._patterns import Pattern, Patterns, as_patterns
 from ._torch import compiled_only_inline, never_compiled, unwrap
-from ._traced import TracedCast
-from .cast import Cast
+from ._traced import TracedConversion
+from ._walk import Walk
 from .errors import TensorcastError
 
-# %% ../nbs/api/09_boundary.ipynb #e152e283
-_HOOKS, _ASKED, _NEEDED = "_tensorcast_hooks", "_tensorcast_asked", "_tensorcast_needed"
-
-
+# %% ../nbs/api/09_boundary.ipynb #95bbde12
 @dataclass(frozen=True)
 class Casts:
+    "The arguments of `cast_forward`. Pickled models name this class and `_Boundary`."
+
     inputs: torch.dtype | None = None
     outputs: torch.dtype | None = None
     plain: bool = True
     keep_type: tuple[str | type, ...] = ()
     keep_dtype: tuple[str | type, ...] = ()
 
-
+# %% ../nbs/api/09_boundary.ipynb #190ad4af
 class _Boundary:
     "The hooks of one module. They hold no module, so each copy or replica casts for itself."
 
@@ -51,55 +52,59 @@ class _Boundary:
             self.handles.append(module.register_forward_hook(self.after))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "keep"}
+        return {name: value for name, value in vars(self).items() if name != "conversions"}
 
-    def patterns(self) -> list[Patterns]:
-        if "keep" not in vars(self):
-            self.keep = [
-                Patterns("keep_type", self.casts.keep_type, TYPE, warns=False),
-                Patterns("keep_dtype", self.casts.keep_dtype, DTYPE, warns=False),
-            ]
-            for patterns in self.keep:  # An argument that this call omits is no typo
-                for name in self.optional:
-                    patterns.matched |= patterns.globs_at((name,))
-        return self.keep
+    @cached_property
+    def conversions(self) -> tuple[Conversion, Conversion]:
+        "Those for the inputs and the outputs."
+        casts = self.casts
+        keep = Patterns(keep_type=casts.keep_type, keep_dtype=casts.keep_dtype)
+        keep.unchecked -= keep.found_in(dict.fromkeys(self.optional))  # An omitted argument
+        inputs = Options(plain=casts.plain, dtype=casts.inputs)
+        return Conversion(inputs, keep), Conversion(Options(dtype=casts.outputs), keep)
 
-    def convert(self, batch: Any, plain: bool, dtype: torch.dtype | None, last: bool) -> Any:
-        keep = self.patterns()
-        result = convert_batch(batch, Cast(plain, dtype), keep)
-        for patterns in keep if last else ():
-            patterns.warn(patterns.globs.keys() - patterns.matched)
-        return result
+    def convert(self, batch: Any, outputs: bool) -> Any:
+        conversion = self.conversions[outputs]
+        keep = conversion.patterns
+        if keep.unchecked:  # A glob is a typo if it matches on neither side of the first call
+            keep.unchecked -= keep.found_in(batch)
+            if outputs or not self.casts.outputs:
+                keep.warn(keep.unchecked)
+        return Walk().run(batch, conversion, keep.place_of(batch))
 
     convert_outside_graph = never_compiled(convert)
 
-    def cast(self, batch: Any, plain: bool, dtype: torch.dtype | None, last: bool) -> Any:
+    def cast(self, batch: Any, outputs: bool) -> Any:
         if not is_dynamo_compiling():
-            return self.convert(batch, plain, dtype, last)
-        traced = TracedCast(dtype, self.casts.keep_dtype)
-        result = traced.visit(batch)
-        return result if traced.complete else self.convert_outside_graph(batch, plain, dtype, last)
+            return self.convert(batch, outputs)
+        options = Options(dtype=self.casts.outputs if outputs else self.casts.inputs)
+        traced = TracedConversion(options, keep_dtype=self.casts.keep_dtype)
+        result = traced(batch)
+        return result if traced.complete else self.convert_outside_graph(batch, outputs)
 
     @compiled_only_inline
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        casts = self.casts
         names = [*self.names[: len(args)], *range(len(self.names), len(args))]
         arguments = dict(zip(names, args, strict=True))
         if any(name in arguments for name in kwargs):  # `forward` will say what is wrong
             return args, kwargs
-        arguments = self.cast(arguments | kwargs, casts.plain, casts.inputs, not casts.outputs)
+        arguments = self.cast(arguments | kwargs, False)
         return tuple(arguments[name] for name in names), {key: arguments[key] for key in kwargs}
 
     @compiled_only_inline
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self.cast(output, False, self.casts.outputs, True)
+        return self.cast(output, True)
+
+# %% ../nbs/api/09_boundary.ipynb #7fb1ef3c
+# A module keeps its hooks, the casts that the user asked for, and those that its weights need.
+_HOOKS, _ASKED, _NEEDED = "_tensorcast_hooks", "_tensorcast_asked", "_tensorcast_needed"
 
 
 def _casts_of(module: nn.Module) -> Casts | None:
     casts: Casts | None = vars(module).get(_ASKED)
     return casts
 
-
+# %% ../nbs/api/09_boundary.ipynb #9ca4a3ed
 def _set_casts(module: nn.Module, casts: Casts | None) -> None:
     state = vars(module)
     if old := state.pop(_HOOKS, None):
@@ -112,14 +117,7 @@ def _set_casts(module: nn.Module, casts: Casts | None) -> None:
     if effective := casts or needed:
         state[_HOOKS] = _Boundary(module, effective)
 
-
-def require_casts(model: nn.Module, casts: Casts) -> None:
-    "Casts that the model's weights need. `cast_forward` can refine them, but not remove them."
-    for module in _modules(model):
-        vars(module)[_NEEDED] = casts
-        _set_casts(module, _casts_of(module))
-
-
+# %% ../nbs/api/09_boundary.ipynb #011955fa
 def _modules(model: Any) -> list[nn.Module]:
     "The modules that get called: a container without a `forward` stands for its members."
     if type(model).__name__ == "RecursiveScriptModule":
@@ -139,7 +137,14 @@ def _modules(model: Any) -> list[nn.Module]:
         f"`model` must be a module, or a dict of modules; got a {type(model).__name__}."
     )
 
+# %% ../nbs/api/09_boundary.ipynb #1855836f
+def require_casts(model: nn.Module, casts: Casts) -> None:
+    "Casts that the model's weights need. `cast_forward` can refine them, but not remove them."
+    for module in _modules(model):
+        vars(module)[_NEEDED] = casts
+        _set_casts(module, _casts_of(module))
 
+# %% ../nbs/api/09_boundary.ipynb #2aa15910
 class CastHandle:
     "What `cast_forward` returns."
 
@@ -161,7 +166,7 @@ class CastHandle:
         for module, casts in self._earlier.items():
             _set_casts(module, casts)
 
-# %% ../nbs/api/09_boundary.ipynb #eadedcb9
+# %% ../nbs/api/09_boundary.ipynb #07a09f38
 def cast_forward(
     model: nn.Module | Mapping[Any, nn.Module],  # One module, or a dict of them
     *,
@@ -175,7 +180,7 @@ def cast_forward(
     casts = Casts(
         None if inputs is None else as_dtype(inputs),
         None if outputs is None else as_dtype(outputs),
-        plain,
+        as_flag("plain", plain),
         as_patterns("keep_type", keep_type),
         as_patterns("keep_dtype", keep_dtype),
     )

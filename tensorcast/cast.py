@@ -5,195 +5,116 @@
 # %% auto #0
 __all__ = ['to_plain', 'restore_types', 'to_dtype']
 
-# %% ../nbs/api/03_cast.ipynb #96f81ff3
-import copy
-from collections.abc import Callable
-from functools import lru_cache
+# %% ../nbs/api/03_cast.ipynb #35642544
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ._arguments import DtypeLike, as_dtype, warn_if_not_batch
-from ._libraries import lineage
-from ._objects import TENSOR, get_attributes, set_attributes
-from ._patterns import DTYPE, TYPE, Pattern, convert_batch, patterns_of
-from ._torch import alias, as_subclass, is_parameter
-from ._walk import Node, Path, Walk, extend, outline, refuse_cycle
-from .errors import TensorcastError, locate
+from ._arguments import DtypeLike, as_dtype
+from ._calls import convert
+from ._objects import INLINE, TENSOR
+from ._outline import Node, outline, refuse_cycle
+from ._patterns import Pattern
+from ._subclasses import has_extras, is_decorated, strip, with_extras
+from ._walk import Path, extend
+from .errors import refusal
 
-# %% ../nbs/api/03_cast.ipynb #8dfe29b9
+# %% ../nbs/api/03_cast.ipynb #0d42d277
 T = TypeVar("T")
-_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
-
-@lru_cache(maxsize=1024)
-def decorates(cls: Any) -> bool:
-    is_data = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
-    is_state = issubclass(cls, nn.Parameter | nn.parameter.UninitializedBuffer)
-    return cls is not Tensor and not is_data and not is_state
-
-
-@lru_cache(maxsize=1024)
-def holds_coordinates(cls: Any) -> bool:
-    return not {"torchvision.BoundingBoxes", "torchvision.KeyPoints"}.isdisjoint(lineage(cls))
-
-
-def is_decorated(tensor: Tensor) -> bool:
-    "Whether the class of `tensor` only decorates data that a plain tensor could hold."
-    cls: Any = type(tensor)
-    return decorates(cls) and not is_parameter(tensor)
-
-
-def metadata_of(tensor: Tensor) -> dict[str, Any]:
-    "The attributes of `tensor`, for another tensor to own."
-    return {
-        name: copy.copy(value) if isinstance(value, list | dict | set) else value
-        for name, value in get_attributes(tensor).items()
-    }
-
-
-def dress(data: Tensor, cls: type[Tensor], metadata: dict[str, Any]) -> Tensor:
-    result = alias(data, cls)
-    set_attributes(result, metadata)
-    return result
-
-
-def on_data(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    "`fn` of the tensor's data, with the tensor's class and metadata."
-    if is_decorated(tensor):
-        return dress(fn(alias(tensor, Tensor)), type(tensor), metadata_of(tensor))
-    return fn(tensor)
-
-
-def strip(tensor: Tensor, kept: int = 0) -> Tensor:
-    cls: Any = type(tensor)
-    if cls is Tensor or kept or not decorates(cls) or is_parameter(tensor):
-        return tensor
-    try:
-        return as_subclass(tensor, Tensor)
-    except RuntimeError:
-        return alias(tensor, Tensor)
-
-
-class Cast:
-    "Gives one tensor its class, dtype and memory format."
-
-    def __init__(
-        self, plain: bool, dtype: torch.dtype | None, layout: torch.memory_format | None = None
-    ) -> None:
-        self.plain, self.dtype, self.layout = plain, dtype, layout
-
-    def __call__(self, tensor: Tensor, kept: int = 0) -> Tensor:
-        cls: Any = type(tensor)
-        dtype = None if kept & DTYPE else self.dtype
-        if cls is Tensor or not is_decorated(tensor):
-            return self.convert(tensor, dtype)
-        data = alias(tensor, Tensor)
-        result = self.convert(data, None if holds_coordinates(cls) else dtype)
-        if self.plain and not kept & TYPE:
-            return result
-        return tensor if result is data else dress(result, cls, metadata_of(tensor))
-
-    def convert(self, data: Tensor, dtype: torch.dtype | None) -> Tensor:
-        if not data.is_floating_point() or data.dtype is dtype:
-            dtype = None
-        layout = self.layout
-        if (
-            layout is None
-            or data.layout is not torch.strided
-            or data.is_nested
-            or data.ndim != _RANKS.get(layout, data.ndim)
-        ):
-            return data if dtype is None else data.to(dtype)
-        if dtype is not None:
-            return data.to(dtype, memory_format=layout)
-        return data.contiguous(memory_format=layout)
-
-# %% ../nbs/api/03_cast.ipynb #a96165ed
+# %% ../nbs/api/03_cast.ipynb #bad72d50
 def to_plain(
-    batch: T,
+    batch: T,  # A tensor, or any nesting of containers with tensors inside
     *,
     keep: Pattern = (),  # Patterns for the tensors that keep their class
 ) -> T:
     "`batch` with its tensor subclasses replaced by plain tensors that share their storage."
-    result: T
-    if type(keep) is tuple and not keep:
-        result = Walk(strip).run(batch)
-    else:
-        result = convert_batch(batch, strip, [patterns_of("keep", keep, TYPE)])
-    if result is batch:
-        warn_if_not_batch(batch)
+    result: T = convert(batch, keep, None, None, True, None)
     return result
 
-# %% ../nbs/api/03_cast.ipynb #abba1f68
+# %% ../nbs/api/03_cast.ipynb #3d58157f
 def _like(tensor: Tensor, like: Tensor) -> Tensor:
     if tensor is like or not (type(tensor) is Tensor or is_decorated(tensor)):
         return tensor
-    return dress(tensor, type(like), metadata_of(like)) if is_decorated(like) else strip(tensor)
+    return with_extras(tensor, like) if has_extras(like) else strip(tensor)
 
-
+# %% ../nbs/api/03_cast.ipynb #25c93085
 def _counterparts(node: Node, like: Node, path: Path) -> dict[Any, Node]:
     others = dict(like.entries())
     keys = [key for key, _ in node.entries()]
     if len(keys) != len(others) and keys == list(range(len(keys))):
-        error = TensorcastError(
+        raise refusal(
+            path,
             f"this has {len(keys)} entries and `like` has {len(others)}, so they cannot be "
-            "paired. Pass as `like` the batch that these tensors came from."
+            "paired. Pass as `like` the batch that these tensors came from.",
         )
-        raise locate(error, path)
+    if keys and others.keys().isdisjoint(keys):
+        raise refusal(
+            path,
+            "the batch and `like` have no key in common here. Pass as `like` the batch that these "
+            "tensors came from.",
+        )
     return others
 
-# %% ../nbs/api/03_cast.ipynb #a804d215
-def restore_types(
-    batch: T,
-    *,
-    like: Any,  # A batch with a tensor at each path where `batch` has one
-) -> T:
-    "Give each tensor in `batch` the class and metadata of the one at the same path in `like`."
-    done: dict[tuple[Node, Node | None], Any] = {}
+# %% ../nbs/api/03_cast.ipynb #bea0334e
+def _is_new(key: Any, others: dict[Any, Node]) -> bool:
+    "Whether `like` lacks this field, or has `None` in its place."
+    return key not in others or others[key].value is None
 
-    def restore(node: Node, other: Node | None, path: Path) -> Any:
+# %% ../nbs/api/03_cast.ipynb #57b7ab60
+class _Restorer:
+    "Goes through two outlines side by side."
+
+    def __init__(self) -> None:
+        self.done: dict[tuple[Node, Node | None], Any] = {}
+
+    def restore(self, node: Node, like: Node | None, path: Path) -> Any:
         refuse_cycle(node, path)
         if not node.holds and not node.loops:
             return node.value
-        if (node, other) not in done:
-            if other is None or (other.kind is TENSOR) != (node.kind is TENSOR):
-                found = "nothing" if other is None else f"a {type(other.value).__name__}"
-                error = TensorcastError(
+        if (node, like) not in self.done:
+            if like is None or (like.kind is TENSOR) != (node.kind is TENSOR):
+                found = "nothing" if like is None else f"a {type(like.value).__name__}"
+                raise refusal(
+                    path,
                     f"the batch has a {type(node.value).__name__} here and `like` has {found}. "
-                    "Restore only the part that they have in common."
+                    "Restore only the part that they have in common.",
                 )
-                raise locate(error, path)
-            done[node, other] = (
-                _like(node.value, other.value)
+            self.done[node, like] = (
+                _like(node.value, like.value)
                 if node.kind is TENSOR
-                else fill(node, _counterparts(node, other, path), path)
+                else self.fill(node, _counterparts(node, like, path), path)
             )
-        return done[node, other]
+        return self.done[node, like]
 
-    def fill(node: Node, others: dict[Any, Node], path: Path) -> Any:
+    def fill(self, node: Node, others: dict[Any, Node], path: Path) -> Any:
         children = [
-            restore(child, others.get(key), inner)
-            if (inner := extend(path, key)) is not path
-            else fill(child, others, path)
+            self.fill(child, others, path)
+            if key is INLINE
+            else child.value
+            if _is_new(key, others)
+            else self.restore(child, others.get(key), extend(path, key))
             for key, child in node.items()
         ]
         return node.update(children, path)
 
-    result: T = restore(outline(batch), outline(like), ())
+# %% ../nbs/api/03_cast.ipynb #1ebafe75
+def restore_types(
+    batch: T,  # The tensors that are to get their classes back
+    *,
+    like: Any,  # The batch that `batch` was made from, with its subclasses
+) -> T:
+    "Give each tensor in `batch` the class and metadata of the one at the same path in `like`."
+    result: T = _Restorer().restore(outline(batch), outline(like), ())
     return result
 
-# %% ../nbs/api/03_cast.ipynb #b8ea62ca
+# %% ../nbs/api/03_cast.ipynb #07a361b4
 def to_dtype(
-    batch: T,
+    batch: T,  # A tensor, or any nesting of containers with tensors inside
     dtype: DtypeLike,  # `torch.bfloat16`, `"bfloat16"` or `"bf16"`
     *,
     keep: Pattern = (),  # Patterns for the tensors that keep their dtype
 ) -> T:
     "`batch` with its floating-point tensors cast to `dtype`. Subclasses and their metadata stay."
-    cast = Cast(False, as_dtype(dtype))
-    result: T = convert_batch(batch, cast, [patterns_of("keep", keep, DTYPE)])
-    if result is batch:
-        warn_if_not_batch(batch)
+    result: T = convert(batch, keep, None, None, False, as_dtype(dtype))
     return result

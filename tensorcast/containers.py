@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['register_container', 'register_leaf']
 
-# %% ../nbs/api/01_containers.ipynb #94d2f0aa
+# %% ../nbs/api/01_containers.ipynb #e13a2c0c
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ._kinds import BUILT_IN, KINDS, REGISTERED, SCALARS
-from ._objects import Kind
+from ._objects import Kind, Leaf
 from .errors import TensorcastError
 
-# %% ../nbs/api/01_containers.ipynb #6981d6f7
+# %% ../nbs/api/01_containers.ipynb #253fb212
 T = TypeVar("T")
 
-
+# %% ../nbs/api/01_containers.ipynb #1a19d16d
 class _Registered(Kind):
-    opens = checks = True
+    opens = needs_real_tensors = True
 
     def __init__(self, flatten: Callable[[Any], Any], rebuild: Callable[[Any, Any], Any]) -> None:
         self._flatten, self._rebuild = flatten, rebuild
@@ -44,7 +44,7 @@ class _Registered(Kind):
             )
         return new
 
-
+# %% ../nbs/api/01_containers.ipynb #4963d542
 def _register(cls: type, kind: Kind) -> None:
     if not isinstance(cls, type):
         raise TensorcastError(f"expected a class, not a {type(cls).__name__}. Pass `type(obj)`.")
@@ -75,10 +75,10 @@ def register_container(
     vars(kind).update(given)
     _register(cls, kind)
 
-# %% ../nbs/api/01_containers.ipynb #d65aed0d
+# %% ../nbs/api/01_containers.ipynb #eab57ff5
 def register_leaf(
     cls: type[T],  # The class. Its subclasses are left alone too
 ) -> type[T]:
     "Never open, move or cast instances of `cls`. It can be used as a decorator."
-    _register(cls, Kind("registered as a leaf"))
+    _register(cls, Kind(Leaf.REGISTERED))
     return cls

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['diagnose']
 
-# %% ../nbs/api/13_diagnosis.ipynb #96b61a78
+# %% ../nbs/api/13_diagnosis.ipynb #7d12c5a1
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
@@ -17,30 +17,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ._arguments import as_positive
+from ._subclasses import holds_coordinates, is_decorated
 from ._trial import Cost, Trial, preserved
-from .cast import holds_coordinates, is_decorated, to_plain
+from .cast import to_plain
 from .errors import TensorcastError
 from .summary import show_bytes
 from .transfer import Transfer
 from .tree import named_tensors
 
-# %% ../nbs/api/13_diagnosis.ipynb #31fe0c36
+# %% ../nbs/api/13_diagnosis.ipynb #986ba765
 class Finding(NamedTuple):
     kind: str  # "subclass", "device", "dtype" or "unused"
     message: str
     fix: str  # A line of code
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #169c801b
 def _some(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #aad6a220
 def _show_time(cost: Cost) -> str:
     low, high = cost.spread
     return f"{cost.seconds * 1e3:.2f} ms ({low * 1e3:.2f} to {high * 1e3:.2f})"
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #310fb506
 @dataclass(repr=False)
 class Diagnosis:
     "What `diagnose` returns. It prints as a report."
@@ -70,7 +72,7 @@ class Diagnosis:
             lines.append("Every parameter got a gradient: DDP needs no find_unused_parameters.")
         return "\n".join(lines)
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #2b76d969
 def _binds(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
     try:
         inspect.signature(function).bind(*args, **kwargs)
@@ -80,11 +82,11 @@ def _binds(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
         pass
     return True
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #a3add824
 def _takes_keys(model: nn.Module, batch: Mapping[Any, Any]) -> bool:
     return all(isinstance(key, str) for key in batch) and _binds(model.forward, **batch)
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #cc538ec7
 def _as_loss(output: Any) -> Tensor:
     "The output's own loss if it has one, and otherwise a number that depends on all of it."
     tensors = dict(named_tensors(output))
@@ -94,7 +96,7 @@ def _as_loss(output: Any) -> Tensor:
         raise TensorcastError("the step gave no floating-point tensor. Have it return its loss.")
     return sum(floats[1:], floats[0])
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #42bcfcd9
 def _infer_step(model: nn.Module, batch: Any, loss_fn: Any) -> tuple[str, Callable[[Any], Any]]:
     "The call that fits the batch and the signature of `forward`, in words and as a function."
     call: Callable[[Any], Any] = model
@@ -115,7 +117,7 @@ def _infer_step(model: nn.Module, batch: Any, loss_fn: Any) -> tuple[str, Callab
         call(b), b if target == "batch" else b[-1]
     )
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #aceb5dbb
 def _misfits(model: nn.Module, batch: Any) -> tuple[list[Finding], Transfer]:
     "Inputs that no parameter shares a device or a dtype with, and the transfer that mends them."
     devices = list(dict.fromkeys(p.device for p in model.parameters()))
@@ -127,10 +129,7 @@ def _misfits(model: nn.Module, batch: Any) -> tuple[list[Finding], Transfer]:
     odd = [
         f"{path} ({x.dtype})"
         for path, x in tensors
-        if dtypes
-        and x.is_floating_point()
-        and x.dtype not in dtypes
-        and not holds_coordinates(type(x))
+        if dtypes and x.is_floating_point() and x.dtype not in dtypes and not holds_coordinates(x)
     ]
     findings = []
     if away:
@@ -143,7 +142,7 @@ def _misfits(model: nn.Module, batch: Any) -> tuple[list[Finding], Transfer]:
         devices[0] if away else None, plain=False, dtype=dtypes[0] if odd else None
     )
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #4c2371fd
 def _subclass_finding(report: Diagnosis, given: Cost, stripped: Cost) -> Finding:
     names = _some(f"`{path}` ({cls.__name__})" for path, cls in report.subclasses.items())
     copies, memory = given.copies - stripped.copies, given.allocated - stripped.allocated
@@ -156,7 +155,7 @@ def _subclass_finding(report: Diagnosis, given: Cost, stripped: Cost) -> Finding
     message = f"Subclasses reach the model: {names}. They cause {work}, and {timing}."
     return Finding("subclass", message, "batch = to_plain(batch)")
 
-
+# %% ../nbs/api/13_diagnosis.ipynb #10e46a96
 def _examine(report: Diagnosis, trial: Trial, batch: Any, seconds: float) -> None:
     model = trial.model
 
@@ -191,10 +190,10 @@ def _examine(report: Diagnosis, trial: Trial, batch: Any, seconds: float) -> Non
         fix = "model = DistributedDataParallel(model, find_unused_parameters=True)"
         report.findings.append(Finding("unused", message, fix))
 
-# %% ../nbs/api/13_diagnosis.ipynb #f8e64c6e
+# %% ../nbs/api/13_diagnosis.ipynb #800b8d9e
 def diagnose(
-    model: nn.Module,
-    batch: Any,
+    model: nn.Module,  # It is run in train mode. Of a DDP wrapper, the module inside is run
+    batch: Any,  # One batch, as your loop would give it to the step
     loss_fn: Callable[..., Any] | None = None,  # Takes the output, and the target if it wants one
     *,
     step: Callable[[Any, Any], Any] | None = None,  # `step(model, batch)` returns the loss
@@ -203,6 +202,10 @@ def diagnose(
     "Run a training step on `batch`, and report what slows or breaks it."
     if not isinstance(model, nn.Module):
         raise TensorcastError(f"`model` must be an nn.Module, not a {type(model).__name__}.")
+    seconds = as_positive("seconds", seconds, or_zero=True)
+    for name, function in (("loss_fn", loss_fn), ("step", step)):
+        if function is not None and not callable(function):
+            raise TensorcastError(f"`{name}` must be a function, not {function!r:.60}.")
     if step is not None and loss_fn is not None:
         raise TensorcastError("pass `loss_fn` or `step`, not both: `step` computes the loss.")
     if isinstance(model, nn.parallel.DistributedDataParallel):  # It would wait for the other ranks

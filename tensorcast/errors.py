@@ -19,23 +19,27 @@ class TensorcastError(Exception):
         message = super().__str__()
         return f"At {show_path(self.path)}: {message}" if self.path else message
 
-# %% ../nbs/api/00_errors.ipynb #5e230239
+# %% ../nbs/api/00_errors.ipynb #2bc05171
 def show_path(path: Sequence[str]) -> str:
     "A path as messages quote it."
     if len(path) > 12:
         path = [*path[:6], "…", *path[-3:]]
     return f"`{'.'.join(path)}`" if path else "the batch"
 
-
+# %% ../nbs/api/00_errors.ipynb #1b30c7fc
 def locate(error: Exception, path: Sequence[str]) -> Exception:
     "Record on `error` where in the batch it arose."
     if isinstance(error, TensorcastError):
         error.path = (*path, *error.path)
     else:
-        error.add_note(f"tensorcast: raised at {show_path(path)}")
+        inner = vars(error).get("_tensorcast_path")
+        if inner is not None:  # An inner call has noted its part of the path
+            error.__notes__.remove(f"tensorcast: raised at {show_path(inner)}")
+        whole = vars(error)["_tensorcast_path"] = (*path, *(inner or ()))
+        error.add_note(f"tensorcast: raised at {show_path(whole)}")
     return error
 
-
+# %% ../nbs/api/00_errors.ipynb #44fa64ac
 def call_at(path: Sequence[str], fn: Callable[..., Any], *args: Any) -> Any:
     "`fn(*args)`, with `path` recorded on any error."
     try:
@@ -43,3 +47,8 @@ def call_at(path: Sequence[str], fn: Callable[..., Any], *args: Any) -> Any:
     except Exception as error:
         locate(error, path)
         raise
+
+# %% ../nbs/api/00_errors.ipynb #7c928b12
+def refusal(path: Sequence[str], message: str) -> Exception:
+    "A `TensorcastError` about the place at `path`."
+    return locate(TensorcastError(message), path)

@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = ['CastToTensor']
 
-# %% ../nbs/api/14_fastai.ipynb #7e2fefc0
+# %% ../nbs/api/14_fastai.ipynb #10215f94
 import inspect
 import warnings
 from typing import Any
 
 from torch import nn
 
-from ._walk import Node, Path, extend, outline
+from ._adapting import as_transfer, stop_second_move
+from ._outline import Node, outline
+from ._steps import BEFORE, Steps, settled
+from ._walk import Path, extend
 from .errors import TensorcastError, locate
-from .transfer import BEFORE, Steps, Transfer, as_transfer
+from .transfer import Transfer
 
 try:
     from fastai.data.load import DataLoader as FastaiLoader
@@ -26,14 +29,14 @@ except ModuleNotFoundError as error:
         'tensorcast.fastai needs the `fastai` extra. In a clone: pip install ".[fastai]"'
     ) from error
 
-# %% ../nbs/api/14_fastai.ipynb #ce98491c
+# %% ../nbs/api/14_fastai.ipynb #af95c561
 def _refuse(value: Any, consequence: str) -> TensorcastError:
     return TensorcastError(
         f"fastai cannot open a {type(value).__name__}, so {consequence}. Use a tuple, a list or a "
         "dict here."
     )
 
-
+# %% ../nbs/api/14_fastai.ipynb #cd03eecb
 def _check_gathered(node: Node, path: Path) -> None:
     "`get_preds` rebuilds containers as `type(x)(items)`, and joins only sequences and dicts."
     if node.holds and node.opened:
@@ -42,7 +45,7 @@ def _check_gathered(node: Node, path: Path) -> None:
         for key, child in node.entries():
             _check_gathered(child, extend(path, key))
 
-
+# %% ../nbs/api/14_fastai.ipynb #423acf0a
 def _check_placement(learn: Any, batch: Any) -> None:
     if not hasattr(batch, "__getitem__") or hasattr(batch, "keys"):
         raise TensorcastError(
@@ -59,7 +62,12 @@ def _check_placement(learn: Any, batch: Any) -> None:
         for index in range(0 if gather.with_input else inputs, len(batch)):
             _check_gathered(outline(batch[index]), (str(index),))
 
+# %% ../nbs/api/14_fastai.ipynb #b6bcb2d8
+def _needs_host(steps: Steps) -> bool:
+    "Whether the transfer must get its batches before anything has moved them."
+    return steps.keep_device.root is not None or BEFORE in steps.hooks
 
+# %% ../nbs/api/14_fastai.ipynb #852d7780
 def _is_temporary() -> bool:
     "Whether the caller is `Learner.added_cbs`. fastai tells a callback in no other way."
     code, frame = inspect.unwrap(Learner.added_cbs).__code__, inspect.currentframe()
@@ -67,18 +75,11 @@ def _is_temporary() -> bool:
         frame = frame.f_back
     return frame is not None
 
+# %% ../nbs/api/14_fastai.ipynb #3fd8c424
+class _Replacement(StockCastToTensor):  # type: ignore[misc]
+    "A callback that takes the place of a Learner's `CastToTensor` when it is added."
 
-_SHADOWED = ("_set_device", "__getstate__")
-
-# %% ../nbs/api/14_fastai.ipynb #2fa044af
-class CastToTensor(StockCastToTensor):  # type: ignore[misc]
-    "Take a Learner's batches through a `Transfer`, with the cast right before `MixedPrecision`."
-
-    def __init__(
-        self,
-        transfer: Transfer | None = None,  # By default, move and strip subclasses
-    ) -> None:
-        self.transfer = as_transfer(transfer)
+    def __init__(self) -> None:
         self._displaced: list[Any] = []
         self._removed = False
 
@@ -109,14 +110,35 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
             learn.remove_cbs(found)
         self._displaced = displaced if _is_temporary() else []
         self.__dict__.update(learn=learn, _removed=False)
-        self.before_fit()
 
     def _detach(self, learn: Any) -> None:
         displaced = self._displaced
-        for name in (*_SHADOWED, self.name):
-            learn.__dict__.pop(name, None)
+        learn.__dict__.pop(self.name, None)
         self.__dict__.update(learn=None, _displaced=[], _removed=True)
         learn.add_cbs(displaced)
+
+# %% ../nbs/api/14_fastai.ipynb #411d736f
+_SHADOWED = ("_set_device", "__getstate__")  # The Learner's methods that the callback overrides
+
+
+class CastToTensor(_Replacement):
+    "Take a Learner's batches through a `Transfer`, with the cast right before `MixedPrecision`."
+
+    def __init__(
+        self,
+        transfer: Transfer | None = None,  # What to do to each batch. By default, move and strip
+    ) -> None:
+        super().__init__()
+        self.transfer = as_transfer(transfer)
+
+    def _attach(self, learn: Any) -> None:
+        super()._attach(learn)
+        self.before_fit()
+
+    def _detach(self, learn: Any) -> None:
+        for name in _SHADOWED:
+            learn.__dict__.pop(name, None)
+        super()._detach(learn)
 
     def _learner_state(self) -> dict[str, Any]:
         cls: Any = type(self.learn)
@@ -127,14 +149,16 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
         model = self.learn.model
         if type(model) in (nn.DataParallel, nn.parallel.DistributedDataParallel):
             model = model.module
-        return Steps(self.transfer, next(model.parameters()).device, model)
+        steps = Steps(self.transfer, next(model.parameters()).device, model)
+        stop_second_move(self.learn.model, steps)
+        return steps
 
     def _set_device(self, batch: Any) -> Any:
         if not self.run:
             return type(self.learn)._set_device(self.learn, batch)
         steps, loader = self._steps(), getattr(self.learn, "dl", None)
         moved = isinstance(loader, FastaiLoader) and str(loader.device) not in ("None", "cpu")
-        if moved and (steps.keep_device or BEFORE in steps.hooks):
+        if moved and _needs_host(steps):
             warnings.warn(
                 f"tensorcast: fastai's DataLoader has already moved the batch to {loader.device}, "  # type: ignore[union-attr]
                 "so `keep_device` and `on_before_batch_transfer` come too late. Use a torch "
@@ -149,9 +173,18 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
         "Take over the learner's move, which comes before any event. An export leaves this out."
         self.learn.__dict__.update(_set_device=self._set_device, __getstate__=self._learner_state)
 
+    def before_train(self) -> None:
+        "Under `distrib_ctx`, stop fastai from moving batches that your own loader would not move."
+        loader = getattr(self.learn, "dl", None)
+        if type(loader).__name__ == "DistributedDL" and _needs_host(self._steps()):
+            loader.device = loader.dl.device  # type: ignore[union-attr]
+
+    def before_validate(self) -> None:
+        self.before_train()
+
     def before_batch(self) -> None:
         "Strip subclasses, cast floats and set the memory format, in `xb` and `yb`."
         inputs, targets = self.learn.xb, self.learn.yb
-        batch = Steps(self.transfer).cast((*inputs, *targets))
+        batch = settled(self.transfer).conversions(None, None).cast.apply((*inputs, *targets))
         self.learn.xb = type(inputs)(batch[: len(inputs)])
         self.learn.yb = type(targets)(batch[len(inputs) :])

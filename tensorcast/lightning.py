@@ -5,35 +5,187 @@
 # %% auto #0
 __all__ = ['TransferMixin', 'TransferPrecision']
 
-# %% ../nbs/api/15_lightning.ipynb #25b6e583
+# %% ../nbs/api/15_lightning.ipynb #45aca58f
 import warnings
-from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from .cast import Cast, to_dtype
+from ._adapting import as_transfer, stop_second_move
+from ._guessing import Guesser, Memory
+from ._patterns import patterns_of
+from ._sizes import no_samples
+from ._steps import AFTER, BEFORE, HOOKS, Steps, default_hook, settled, written_by_user
+from .cast import to_dtype
 from .errors import TensorcastError
 from .shards import batch_size
-from .transfer import AFTER, BEFORE, HOOKS, Steps, Transfer, as_transfer, written_by_user
+from .spec import BatchSpec
+from .transfer import Transfer
 
 try:
-    from lightning.pytorch.core.hooks import DataHooks
     from lightning.pytorch.plugins import HalfPrecision
+    from pytorch_lightning.plugins import HalfPrecision as StandaloneHalfPrecision
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         'tensorcast.lightning needs the `lightning` extra. In a clone: pip install ".[lightning]"'
     ) from error
 
-# %% ../nbs/api/15_lightning.ipynb #d4d84cef
+# %% ../nbs/api/15_lightning.ipynb #d5026088
+class TransferMixin:
+    "List it before `LightningModule` or `LightningDataModule`. Set `transfer` and `spec` on it."
+
+    transfer: Transfer | Literal[False]  # By default, `Transfer()`
+    spec: Any  # A `BatchSpec` for counting samples. Anything else of this name is ignored
+    _tensorcast_samples: int | str | None = None  # In the current batch, or why that is unknown
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        earlier = cls.__mro__[: cls.__mro__.index(TransferMixin)]
+        if any(base.__name__ == "DataHooks" for base in earlier):
+            raise TensorcastError(f"list TransferMixin first among the bases of {cls.__name__}.")
+        _claim_hooks(cls)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainer":  # A run is about to start
+            _claim_hooks(type(self))
+        super().__setattr__(name, value)
+
+    @default_hook
+    def on_before_batch_transfer(
+        self,
+        batch: Any,  # On the host, with its subclasses
+        dataloader_idx: int = 0,  # Which loader it came from
+    ) -> Any:
+        "Override it as in Lightning."
+        return batch
+
+    @default_hook
+    def transfer_batch_to_device(
+        self,
+        batch: Any,  # What `on_before_batch_transfer` returned
+        device: torch.device,  # The device that Lightning chose
+        dataloader_idx: int = 0,  # Which loader it came from
+    ) -> Any:
+        "Override it as in Lightning. The default is `to_device`, with `keep_device`."
+        return settled(as_transfer(getattr(self, "transfer", None) or None)).move(batch, device)
+
+    @default_hook
+    def on_after_batch_transfer(
+        self,
+        batch: Any,  # On the device, with its subclasses
+        dataloader_idx: int = 0,  # Which loader it came from
+    ) -> Any:
+        "Override it as in Lightning. It sees the subclasses, which are stripped after it."
+        return batch
+
+    def count_samples(
+        self,
+        batch: Any,  # On the device, after your hooks and before the cast
+    ) -> int:
+        "The weight of a batch in epoch metrics: by `spec`, or as earlier batches were read."
+        for owner in (getattr(_trainer_of(self), "datamodule", None), self):
+            if isinstance(spec := getattr(owner, "spec", None), BatchSpec):
+                return batch_size(batch, spec=spec)
+        memory: Memory = vars(self).setdefault("_tensorcast_memory", Memory())
+        patterns = patterns_of(shared=(), samples=(), fields=())
+        guess = memory.recall([batch], None, lambda: Guesser([batch], 0, patterns).guess())
+        if guess.size is None:
+            raise no_samples(batch)
+        guess.warn(size_only=True)
+        return guess.size[0]
+
+    def log(
+        self,
+        name: str,  # The metric's name
+        value: Any,  # Its value for this batch
+        *args: Any,  # Passed on to Lightning's `log`
+        **options: Any,  # Passed on too, with `batch_size` filled in if you give none
+    ) -> None:
+        "Lightning's `log`, with the true batch size unless you pass one."
+        if options.get("batch_size") is None:
+            if not isinstance(self._tensorcast_samples, str):
+                options["batch_size"] = self._tensorcast_samples
+            elif options.get("on_epoch", not _trainer_of(self).training):
+                warnings.warn(
+                    f"tensorcast: Lightning will guess each batch's weight in `{name}`. Set the "
+                    f"module's `spec`, override `count_samples`, or pass `batch_size`. "
+                    f"{self._tensorcast_samples}",
+                    stacklevel=2,
+                )
+        super().log(name, value, *args, **options)  # type: ignore[misc]
+
+# %% ../nbs/api/15_lightning.ipynb #480680a1
 def _trainer_of(owner: Any) -> Any:
     try:
         return owner.trainer
     except RuntimeError:  # A LightningModule that has none
         return None
 
+# %% ../nbs/api/15_lightning.ipynb #6774ed69
+class _Hook:
+    "Stands in a class for one of the three hooks, so that Lightning calls the transfer's step."
 
+    def __init__(self, cls: type, name: str) -> None:
+        self.cls, self.__name__, self.own = cls, name, vars(cls).get(name)
+        # Lightning's own hook, whose signature a wrapper around this one inherits.
+        self.__wrapped__ = [vars(base)[name] for base in cls.__mro__ if name in vars(base)][-1]
+
+    def users_hook(self, owner: Any) -> Any:
+        "The first hook that a user wrote: on the object, on this class, or on a later base."
+        name, order = self.__name__, type(owner).__mro__
+        assigned = vars(owner).get(name) if getattr(type(owner), name) is self else None
+        if assigned is not None and written_by_user(assigned):
+            return assigned
+        later = [vars(base).get(name) for base in order[order.index(self.cls) + 1 :]]
+        for hook in (self.own, *(h.own if isinstance(h, _Hook) else h for h in later)):
+            if hook is not None and written_by_user(hook):
+                return hook.__get__(owner, type(owner)) if hasattr(hook, "__get__") else hook
+        return None
+
+    def __get__(self, owner: Any, cls: Any = None) -> Any:
+        if owner is None:
+            return self
+        name, hook = self.__name__, self.users_hook(owner)
+        default = partial(vars(TransferMixin)[name], owner)
+
+        @default_hook
+        def step(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            if getattr(type(owner), name) is not self or hook != self.users_hook(owner):
+                # Reached through `super()`, or from a hook that was put around this one.
+                return (hook or default)(batch, *args, **kwargs)
+            _claim_hooks(type(owner))
+            names = ("dataloader_idx",) if name in (BEFORE, AFTER) else ("device", "dataloader_idx")
+            given = dict(zip(names, args, strict=False), **kwargs)
+            return _run_step(
+                owner, name, batch, given.get("device"), given.get("dataloader_idx", 0)
+            )
+
+        # Lightning looks at `__wrapped__` to see who overrode a hook. It calls a module's hook in
+        # any case, and a DataModule's only if it was overridden.
+        unwritten = self.__wrapped__ if isinstance(owner, nn.Module) else default.func
+        vars(step)["__wrapped__"] = hook or unwritten
+        step.__name__ = name
+        return step
+
+    def __call__(self, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.__get__(owner)(*args, **kwargs)
+
+    def __set__(self, owner: Any, hook: Any) -> None:
+        vars(owner)[self.__name__] = hook
+
+    def __delete__(self, owner: Any) -> None:
+        del vars(owner)[self.__name__]
+
+# %% ../nbs/api/15_lightning.ipynb #ef2dc84e
+def _claim_hooks(cls: type) -> None:
+    "Put a `_Hook` around each of the class's hooks, and around any that was patched in since."
+    for name in HOOKS:
+        if not isinstance(vars(cls).get(name), _Hook):
+            setattr(cls, name, _Hook(cls, name))
+
+# %% ../nbs/api/15_lightning.ipynb #5bef24bd
 def _check_data_module(trainer: Any) -> None:
     data = getattr(trainer, "datamodule", None)
     if data is not None and not isinstance(data, TransferMixin):
@@ -44,7 +196,7 @@ def _check_data_module(trainer: Any) -> None:
                     "module's, which would skip the transfer. Give the DataModule the mixin too."
                 )
 
-
+# %% ../nbs/api/15_lightning.ipynb #e7401e94
 def _count(module: Any, batch: Any) -> None:
     if isinstance(module, TransferMixin):
         try:
@@ -52,7 +204,7 @@ def _count(module: Any, batch: Any) -> None:
         except TensorcastError as error:  # It matters only if a mean over the epoch is logged
             module._tensorcast_samples = str(error)
 
-
+# %% ../nbs/api/15_lightning.ipynb #611e49ad
 def _run_step(owner: Any, name: str, batch: Any, device: Any, dataloader_idx: int) -> Any:
     trainer = _trainer_of(owner)
     module = trainer.lightning_module if trainer else owner
@@ -63,16 +215,19 @@ def _run_step(owner: Any, name: str, batch: Any, device: Any, dataloader_idx: in
         if name == AFTER:
             _count(module, batch)
         return batch
-    steps = Steps(as_transfer(transfer), device, owner, dataloader_idx, fallback=module)
+    plugin = trainer and trainer.precision_plugin
+    dtype = getattr(plugin, "transfer_dtype", None)
+    steps = Steps(
+        as_transfer(transfer), device, owner, module, dataloader_idx=dataloader_idx, dtype=dtype
+    )
     if name == BEFORE:
         return steps.before(batch)
     if name != AFTER:
+        if trainer:
+            stop_second_move(trainer.strategy.model, steps)
         return steps.move(batch)
-    batch, plugin = steps.after(batch), trainer and trainer.precision_plugin
-    if dtype := getattr(plugin, "transfer_dtype", None):
-        cast = steps.cast_tensor
-        steps.cast_tensor = Cast(cast.plain, cast.dtype or dtype, cast.layout)
-    elif isinstance(plugin, HalfPrecision):
+    batch = steps.after(batch)
+    if dtype is None and isinstance(plugin, HalfPrecision | StandaloneHalfPrecision):
         warnings.warn(
             "tensorcast: Lightning casts the batch before any hook, boxes and `keep_dtype` "
             f'included. Use `plugins=TransferPrecision("{plugin.precision}")`.',
@@ -81,77 +236,14 @@ def _run_step(owner: Any, name: str, batch: Any, device: Any, dataloader_idx: in
     _count(module, batch)
     return steps.cast(batch)
 
-
-def _entry(name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
-    "What Lightning calls in place of `hook`: the transfer's step, of which the hook may be a part."
-
-    def entry(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(type(self), name) is not entry:  # Reached through `super()`
-            return hook(self, batch, *args, **kwargs)
-        names = ("dataloader_idx",) if name in (BEFORE, AFTER) else ("device", "dataloader_idx")
-        given = dict(zip(names, args, strict=False), **kwargs)
-        return _run_step(self, name, batch, given.get("device"), given.get("dataloader_idx", 0))
-
-    entry.__name__, entry.__doc__ = name, hook.__doc__
-    vars(entry)["inner_hook"] = hook
-    return entry
-
-# %% ../nbs/api/15_lightning.ipynb #91e8b96f
-class TransferMixin:
-    "List it before `LightningModule` or `LightningDataModule`, and optionally set `transfer`."
-
-    transfer: Transfer | Literal[False]  # By default, `Transfer()`
-    _tensorcast_samples: int | str | None = None  # In the current batch, or why that is unknown
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if DataHooks in cls.__mro__[: cls.__mro__.index(TransferMixin)]:
-            raise TensorcastError(f"list TransferMixin first among the bases of {cls.__name__}.")
-        for name in HOOKS:
-            # The mixin's defaults yield to a hook that a user wrote in a later base.
-            hooks = (vars(base)[name] for base in cls.__mro__ if name in vars(base))
-            unwrapped = [getattr(hook, "inner_hook", hook) for hook in hooks]
-            hook = next(filter(written_by_user, unwrapped), vars(TransferMixin)[name])
-            setattr(cls, name, _entry(name, hook))
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        "Override it as in Lightning."
-        return batch
-
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int = 0
-    ) -> Any:
-        "Override it as in Lightning. The default is `to_device`, with `keep_device`."
-        return Steps(as_transfer(getattr(self, "transfer", None) or None), device).default_move(
-            batch
-        )
-
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        "Override it as in Lightning. It sees the subclasses, which are stripped after it."
-        return batch
-
-    def count_samples(self, batch: Any) -> int:
-        "The weight of a batch in epoch metrics. Override it to give `batch_size` its patterns."
-        return batch_size(batch)
-
-    def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
-        "Lightning's `log`, with the true batch size unless you pass one."
-        if options.get("batch_size") is None:
-            if not isinstance(self._tensorcast_samples, str):
-                options["batch_size"] = self._tensorcast_samples
-            elif options.get("on_epoch", not _trainer_of(self).training):
-                warnings.warn(
-                    f"tensorcast: Lightning will guess each batch's weight in `{name}`. Override "
-                    f"`count_samples`, or pass `batch_size`. {self._tensorcast_samples}",
-                    stacklevel=2,
-                )
-        super().log(name, value, *args, **options)  # type: ignore[misc]
-
-# %% ../nbs/api/15_lightning.ipynb #71cde109
-class TransferPrecision(HalfPrecision):
+# %% ../nbs/api/15_lightning.ipynb #98930391
+class TransferPrecision(HalfPrecision, StandaloneHalfPrecision):  # type: ignore[misc]
     'Lightning\'s "bf16-true" or "16-true", with inputs cast by tensorcast.'
 
-    def __init__(self, precision: Literal["bf16-true", "16-true"] = "16-true") -> None:
+    def __init__(
+        self,
+        precision: Literal["bf16-true", "16-true"] = "16-true",  # bfloat16 or float16
+    ) -> None:
         if precision not in ("bf16-true", "16-true"):
             raise TensorcastError(
                 f'the precision must be "bf16-true" or "16-true", not {precision!r}. For mixed '
@@ -165,7 +257,10 @@ class TransferPrecision(HalfPrecision):
         "The dtype of the model and its inputs."
         return torch.bfloat16 if self.precision == "bf16-true" else torch.float16
 
-    def convert_module(self, module: nn.Module) -> nn.Module:
+    def convert_module(
+        self,
+        module: nn.Module,  # The LightningModule that is about to run
+    ) -> nn.Module:
         "Cast the model, and note whether a `TransferMixin` will cast its inputs."
         owners = module, getattr(_trainer_of(module), "datamodule", None)
         self._deferred = any(isinstance(owner, TransferMixin) for owner in owners)
@@ -173,6 +268,9 @@ class TransferPrecision(HalfPrecision):
             _check_data_module(_trainer_of(module))
         return super().convert_module(module)
 
-    def convert_input(self, data: Any) -> Any:
+    def convert_input(
+        self,
+        data: Any,  # A batch from the loader, before any hook
+    ) -> Any:
         "Cast the floats of any batch, unless the transfer's last step will."
         return data if self._deferred else to_dtype(data, self.transfer_dtype)

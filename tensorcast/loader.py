@@ -5,256 +5,28 @@
 # %% auto #0
 __all__ = ['DeviceLoader']
 
-# %% ../nbs/api/07_loader.ipynb #ebda48a4
-import copy
+# %% ../nbs/api/07_loader.ipynb #f6e40129
 import sys
-import traceback
-import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
-import torch
-from torch import distributed
-from torch.utils.data import RandomSampler, SequentialSampler
-
+from ._adapting import warn_if_fsdp_moves
 from ._arguments import DeviceLike, as_count
-from ._patterns import Patterns
-from ._torch import PROGRESS, iterates_as_stock, stop_workers
+from ._passes import Pass
+from ._source import Source, refuse_fabric_setup, warn_if_unsharded
+from ._steps import Steps
 from .errors import TensorcastError
-from .packing import Packed, pack_batch
-from .transfer import BEFORE, MOVE, Steps, Transfer
+from .transfer import Transfer
 
-# %% ../nbs/api/07_loader.ipynb #704d70f0
+# %% ../nbs/api/07_loader.ipynb #2f2fbbd2
 T = TypeVar("T")
-_MACHINERY = ("torch.", "torchdata.", "multiprocessing.", "selectors")
-
-
-def _copies_ahead(steps: Steps) -> bool:
-    "Hooks run when a batch is yielded, so a copy that follows or is a hook cannot run earlier."
-    hooked = BEFORE in steps.hooks or MOVE in steps.hooks
-    return steps.device is not None and steps.device.type != "cpu" and not hooked
-
-
-def _has_streams(device: torch.device | None) -> bool:
-    return device is not None and device.type in ("cuda", "xpu")
-
-
-class _Sent(NamedTuple):
-    "A batch that the loader packed, as opposed to one that the user did."
-
-    packed: Packed[Any]
-    whole: bool = True  # The buffer will move in one copy
-
-    def pin_memory(self) -> "_Sent":
-        pinned = self.packed.pin_memory() if self.whole else self.packed._pin_beside()
-        return _Sent(pinned, self.whole)
+_Source = Source  # The name that the first release's pickles use
 
 
 class _PackingCollate:
-    def __init__(
-        self, collate: Callable[[Any], Any], keep: Patterns, pins: bool, ahead: bool
-    ) -> None:
-        self.collate, self.keep, self.pins, self.ahead = collate, keep, pins, ahead
+    "The first release's pickles hold one of these, which the next pass replaces."
 
-    def __call__(self, samples: Any) -> Any:
-        batch = self.collate(samples)
-        # Two tensors save one file at the price of a copy, so a dense `(x, y)` is left as it is.
-        pair = type(batch) in (list, tuple) and len(batch) <= 2
-        if pair and not self.pins and all(type(x) is torch.Tensor and x.is_shared() for x in batch):
-            return batch
-        packed = pack_batch(batch, self.keep, at_least=3)
-        # torch's pinning would change the containers of a bare batch.
-        return _Sent(packed, self.ahead) if self.pins or packed.buffer.numel() else batch
-
-
-class _Source:
-    "The user's loader, or a twin of it whose workers pack, and the place to resume from."
-
-    def __init__(self, loader: Any, transfer: Transfer) -> None:
-        self.loader, self.transfer = loader, transfer
-        self.twin: Any = None
-        self.resume: Any = None  # The state after the last batch yielded, if the loader is past it
-
-    def current(self) -> Any:
-        loader = self.loader
-        if not (iterates_as_stock(loader) and loader.num_workers):
-            return loader
-        if self.twin is None:
-            self.twin = copy.copy(loader)
-            vars(self.twin).update(PROGRESS)
-        settings = {k: v for k, v in vars(loader).items() if k not in PROGRESS}
-        if settings.pop("next_iter_state", None) is not None:  # Loaded into the user's loader
-            self.twin.load_state_dict(loader.next_iter_state)
-            loader.next_iter_state = None
-        steps = Steps(self.transfer)
-        ahead = _copies_ahead(steps)
-        pins = settings["pin_memory"] = loader.pin_memory or (ahead and _has_streams(steps.device))
-        settings["collate_fn"] = _PackingCollate(
-            loader.collate_fn, _quiet(steps, ahead), pins, ahead
-        )
-        vars(self.twin).update(settings)
-        return self.twin
-
-    def state_dict(self) -> Any:
-        return self.current().state_dict() if self.resume is None else self.resume
-
-    def load_state_dict(self, state: Any) -> None:
-        self.current().load_state_dict(state)
-        self.resume = None
-
-
-def _quiet(steps: Steps, applies: bool = True) -> Patterns:
-    "`keep_device` for packing. The transfer itself warns of a glob that matches nothing."
-    return Patterns("keep_device", steps.keep_device.given if applies else (), warns=False)
-
-# %% ../nbs/api/07_loader.ipynb #440870ca
-class _SideStream:  # pragma: no cover (needs an accelerator)
-    "Copies packed batches to a device while the consumer's stream computes."
-
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.Stream(device)
-        self.device = self.stream.device
-
-    def start(self, packed: Packed[Any]) -> tuple[Packed[Any], torch.Event]:
-        pinned = packed.pin_memory()
-        with self.stream:
-            moved = pinned._with(lambda tensor: tensor.to(self.device, non_blocking=True))
-        return moved, self.stream.record_event()
-
-    def finish(self, packed: Packed[Any], copied: torch.Event) -> None:
-        consumer = torch.accelerator.current_stream(self.device)
-        consumer.wait_event(copied)
-        # The memory belongs to the side stream, which must not reuse it while the consumer's
-        # kernels are pending. Fields are slices of the buffer, and free it with the last of them.
-        for tensor in (packed.buffer, *packed.beside):
-            tensor.record_stream(consumer)
-
-
-def _release(error: BaseException | None) -> None:
-    "Free the pipes that the loader's frames hold, since a notebook keeps the last traceback."
-    while error is not None:
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_globals.get("__name__", "").startswith(_MACHINERY):
-                with suppress(RuntimeError):  # Still running
-                    frame.clear()
-        error = error.__context__
-
-
-def _warn_if_unsharded(loader: Any, caller: str) -> None:
-    "Lightning gives a distributed sampler only to a bare DataLoader."
-    stock = type(getattr(loader, "sampler", None)) in (RandomSampler, SequentialSampler)
-    several = distributed.is_available() and distributed.is_initialized()
-    if stock and several and "lightning." in caller and distributed.get_world_size() > 1:
-        warnings.warn(
-            "tensorcast: Lightning adds no sampler to a DeviceLoader, so every rank gets the whole "
-            "dataset. Give the wrapped loader a DistributedSampler.",
-            stacklevel=3,
-        )
-
-
-class _Fetched(NamedTuple):
-    batch: Any = None
-    copied: Any = None  # The event that ends its copy
-    state: Any = None  # The loader's, just after it
-    error: Exception | None = None  # Raised when its turn comes
-
-
-class _Epoch(Iterator[Any]):
-    "One pass. All of it runs in the consumer's thread."
-
-    batches: Any = None
-
-    def __init__(self, source: _Source, prefetch: int, side: _SideStream | None) -> None:
-        self.source, self.side, self.steps = source, side, Steps(source.transfer)
-        self.loader, self.keep = source.current(), _quiet(self.steps)
-        self.early = _copies_ahead(self.steps)
-        self.ahead = prefetch if self.early else 0
-        self.queue: deque[_Fetched] = deque()
-        self.borrowed: Any = None  # The event and source of a copy that the loader may refill
-        self.failed = False
-        source.resume = None
-        self.batches = iter(self.loader)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def copy(self, batch: Any) -> tuple[_Sent, Any]:
-        "Start moving the dense tensors. The transfer moves the rest when the batch is yielded."
-        sent = type(batch) is _Sent
-        packed = batch.packed if sent else pack_batch(batch, self.keep, pin=bool(self.side))
-        if self.side is None:
-            return _Sent(packed._with(lambda tensor: tensor.to(self.steps.device))), None
-        moved, copied = self.side.start(packed)  # pragma: no cover
-        self.borrowed = (copied, packed) if packed.beside and not sent else None  # pragma: no cover
-        return _Sent(moved), copied  # pragma: no cover
-
-    def fetch(self) -> _Fetched:
-        try:
-            if self.borrowed is not None:  # pragma: no cover
-                self.borrowed[0].synchronize()
-            batch, state = next(self.batches), None
-            if self.ahead and hasattr(self.loader, "state_dict"):
-                state = copy.deepcopy(self.loader.state_dict())
-            batch, copied = self.copy(batch) if self.early else (batch, None)
-            return _Fetched(batch, copied, state)
-        except Exception as error:
-            return _Fetched(error=error)
-
-    def receive(self, batch: Any, copied: Any) -> Any:
-        if self.side and copied is not None:  # pragma: no cover
-            self.side.finish(batch.packed, copied)
-        return batch.packed.unpack() if type(batch) is _Sent else batch
-
-    def deliver(self, fetched: _Fetched) -> Any:
-        batch = self.steps.before(self.receive(fetched.batch, fetched.copied))
-        if self.side and not self.early and MOVE not in self.steps.hooks:  # pragma: no cover
-            batch = self.receive(*self.copy(batch))
-        return self.steps.from_host(batch)
-
-    def __next__(self) -> Any:
-        if self.failed:
-            raise TensorcastError("an error ended this pass. Iterate over the loader again.")
-        if self.batches is None:
-            raise StopIteration
-        try:
-            while len(self.queue) <= self.ahead and not (self.queue and self.queue[-1].error):
-                self.queue.append(self.fetch())
-            fetched = self.queue.popleft()
-            if fetched.error is None:
-                batch = self.deliver(fetched)
-                self.source.resume = fetched.state
-                return batch
-            if not isinstance(fetched.error, StopIteration):
-                raise fetched.error
-        except BaseException as error:
-            self.failed = True
-            self.close()
-            _release(error)
-            if isinstance(error, StopIteration):  # It would end the epoch without a word
-                raise TensorcastError("a hook raised StopIteration.") from error
-            raise
-        self.source.resume = None
-        self.close()
-        raise StopIteration
-
-    def close(self) -> None:
-        batches, self.batches = self.batches, None
-        if batches is None:
-            return
-        self.queue.clear()
-        if not getattr(self.loader, "persistent_workers", False):
-            stop_workers(batches)
-        elif self.failed and self.loader is self.source.twin:
-            if self.source.resume is None and hasattr(self.loader, "state_dict"):
-                self.source.resume = self.loader.state_dict()
-            stop_workers(batches)
-            vars(self.loader).update(PROGRESS)
-
-    __del__ = close
-
-# %% ../nbs/api/07_loader.ipynb #981558c8
+# %% ../nbs/api/07_loader.ipynb #fc5f542f
 class DeviceLoader(Generic[T]):
     "An iterable over the batches of `loader`, each taken through `transfer`."
 
@@ -265,7 +37,7 @@ class DeviceLoader(Generic[T]):
     def __init__(
         self,
         loader: Iterable[T],  # A torch DataLoader, torchdata's StatefulDataLoader, or any iterable
-        transfer: Transfer | DeviceLike,  # A bare device means `Transfer(device)`
+        transfer: Transfer | DeviceLike,  # What to do to each batch, or just a device to move it to
         *,
         prefetch: int = 2,  # How many batches to copy to an accelerator ahead of the consumer
     ) -> None:
@@ -276,10 +48,9 @@ class DeviceLoader(Generic[T]):
                 "is `DeviceLoader(loader, transfer)`."
             )
         self.prefetch = as_count("prefetch", prefetch, 0)
-        self._source = _Source(
+        self._source = Source(
             loader, transfer if isinstance(transfer, Transfer) else Transfer(transfer)
         )
-        self._side: _SideStream | None = None
         if hasattr(loader, "state_dict"):
             self.state_dict = self._source.state_dict
             self.load_state_dict = self._source.load_state_dict
@@ -292,14 +63,13 @@ class DeviceLoader(Generic[T]):
     @property
     def transfer(self) -> Transfer:
         "The transfer that each batch goes through."
-        return self._source.transfer
+        transfer: Transfer = self._source.transfer
+        return transfer
 
     def __iter__(self) -> Iterator[T]:
-        _warn_if_unsharded(self.loader, sys._getframe(1).f_globals.get("__name__", ""))
-        device = self.transfer.device
-        if device and _has_streams(device) and self._side is None:  # pragma: no cover
-            self._side = _SideStream(device)  # Kept, because each stream has its own memory pool
-        return _Epoch(self._source, self.prefetch, self._side)
+        warn_if_unsharded(self._source.base)
+        warn_if_fsdp_moves(Steps(self.transfer))
+        return Pass(self._source, self.prefetch)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -324,5 +94,7 @@ class DeviceLoader(Generic[T]):
     def __bool__(self) -> bool:
         return bool(self.loader)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_side": None}
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        refuse_fabric_setup(sys._getframe(1))
+        return type(self)

@@ -5,32 +5,37 @@
 # %% auto #0
 __all__ = ['Packed', 'pack']
 
-# %% ../nbs/api/06_packing.ipynb #5c431353
+# %% ../nbs/api/06_packing.ipynb #1ebc3fab
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from ._arguments import DeviceLike, as_device
+from ._arguments import DeviceLike, as_device, as_flag
+from ._buffers import sharing
+from ._conversion import Conversion, Options, supports
+from ._globs import Place
 from ._kinds import BUILT_IN
-from ._objects import TENSOR, Kind
-from ._patterns import DEVICE, Pattern, Patterns, convert_batch, patterns_of
-from ._torch import alias, shared_bytes, slice_storage
-from ._walk import OPEN, Walk
-from .cast import dress, is_decorated, metadata_of, strip
+from ._objects import TENSOR, Kind, Leaf
+from ._patterns import Pattern, Patterns, patterns_of
+from tensorcast._subclasses import (
+    alias,
+    has_extras,
+    is_dense,
+    metadata_of,
+    moves_itself,
+    strip,
+    with_class,
+)
+from ._torch import shared_storage, slice_storage
+from ._walk import Rule, Walk
 from .errors import TensorcastError
-from .transfer import Move, moves_itself
 
-# %% ../nbs/api/06_packing.ipynb #8a519797
+# %% ../nbs/api/06_packing.ipynb #afcb24ba
 T = TypeVar("T")
-_ALIGNMENT = 64  # A cache line, and enough for every dtype and for vector loads
-_LARGE = 256 * 1024  # From here on, a copy costs more than the file or the transfer that it saves
-# Where a tensor lies in the buffer: its first and last byte, dtype, shape and strides.
-_Field = tuple[int, int, torch.dtype, tuple[int, ...], tuple[int, ...]]
 
 
 class _Slot(int):
@@ -41,10 +46,19 @@ class _Slot(int):
 
 BUILT_IN[_Slot] = TENSOR
 
+# %% ../nbs/api/06_packing.ipynb #3cbec2f9
+# Where a tensor lies in the buffer: its start and stop in bytes, dtype, shape and strides.
+_Field = tuple[int, int, torch.dtype, tuple[int, ...], tuple[int, ...]]
+# Where a storage is an address, so that a slice of it is valid. On MPS it is an object, and XLA
+# and `lazy` have none.
+_ADDRESSED = ("cpu", "meta", "cuda", "xpu")
+
 
 def _views(buffer: Tensor, fields: list[_Field]) -> list[Tensor]:
     # Slices of a tensor would share a version counter, and each would save the whole buffer.
     # Tensors set on slices of its storage do neither.
+    if buffer.device.type not in _ADDRESSED:  # As after `torch.load(map_location=...)`
+        return [view.to(buffer.device) for view in _views(buffer.cpu(), fields)]
     storage, device, views = buffer.untyped_storage(), buffer.device, []
     has_data = not buffer.is_meta
     blanks = {dtype: buffer.new_empty(0, dtype=dtype) for dtype in {field[2] for field in fields}}
@@ -59,31 +73,18 @@ def _views(buffer: Tensor, fields: list[_Field]) -> list[Tensor]:
             views.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
     return views
 
-
-def _is_dense(tensor: Tensor) -> bool:
-    return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-    )
-
-
-def _is_ready(data: Tensor) -> bool:
-    "Whether a large tensor would gain nothing from being copied into the buffer."
-    # Asking a forked worker's CUDA driver about a pointer is an error.
-    return data.is_shared() or 0 in data.stride() or (not get_worker_info() and data.is_pinned())
-
-
+# %% ../nbs/api/06_packing.ipynb #f9a2e802
 def _pin(tensor: Any) -> Any:
-    if type(tensor) is not Tensor or not _is_dense(tensor):
+    if type(tensor) is not Tensor or not is_dense(tensor):
         return tensor
     return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
+# %% ../nbs/api/06_packing.ipynb #5dd51691
+class _PastSlots(Conversion):
+    def convert(self, tensor: Any) -> Any:
+        return tensor if type(tensor) is _Slot else super().convert(tensor)
 
-def _is_closed(kind: Kind) -> bool:
-    return kind.own_to or kind.checks
-
-# %% ../nbs/api/06_packing.ipynb #dc9af48c
+# %% ../nbs/api/06_packing.ipynb #e7067001
 class Packed(Generic[T]):
     "A batch whose tensors lie in one buffer. `pack` makes it. It pickles."
 
@@ -103,21 +104,21 @@ class Packed(Generic[T]):
 
     def to(
         self,
-        device: DeviceLike,
-        non_blocking: bool | None = None,  # As for `to_device`
+        device: DeviceLike,  # Where to move the batch
+        non_blocking: bool | None = None,  # Do not wait for the copy. By default, as `to_device`
     ) -> Self:
         "Move the buffer in one copy, and whatever travels beside it."
-        move = Move(as_device(device), non_blocking)
-        result = self._with(move.tensor)
+        target = as_device(device)
+        flag = None if non_blocking is None else as_flag("non_blocking", non_blocking)
+        move = _PastSlots(Options(target, flag), patterns_of(keep=self._keep))
+        if target.type in _ADDRESSED and all(supports(target, f[2]) for f in self._fields):
+            result = self._with(move.convert)
+        else:  # The fields go one by one
+            result = copy.copy(self)
+            result.beside = [*map(move.convert, _views(self.buffer, self._fields) + self.beside)]
+            result.buffer, result._fields = torch.empty(0, dtype=torch.uint8, device=target), []
         if not self._whole:
-            result._skeleton = convert_batch(
-                self._skeleton,
-                lambda tensor, kept=0: (
-                    tensor if type(tensor) is _Slot else move.tensor(tensor, kept)
-                ),
-                [patterns_of("keep", self._keep)],
-                move.own,
-            )
+            result._skeleton = move.apply(self._skeleton)
         return result
 
     def pin_memory(self) -> Self:
@@ -126,16 +127,12 @@ class Packed(Generic[T]):
             raise TensorcastError("pinning needs an accelerator, and this machine has none.")
         return self._with(_pin)
 
-    def _pin_beside(self) -> Self:
-        "For a batch to be unpacked on the host, where pinned fields could be freed in mid-copy."
-        return self._with(lambda tensor: tensor if tensor is self.buffer else _pin(tensor))
-
     def unpack(self) -> T:
         "The batch, with its tensors as views of the buffer."
         tensors = _views(self.buffer, self._fields) + self.beside
         for index, (cls, metadata) in self._classes.items():
-            tensors[index] = dress(tensors[index], cls, metadata)
-        batch: T = Walk(lambda x: tensors[x] if type(x) is _Slot else x).run(self._skeleton)
+            tensors[index] = with_class(tensors[index], cls, metadata)
+        batch: T = Walk().run(self._skeleton, Rule(lambda x: tensors[x] if type(x) is _Slot else x))
         return batch
 
     def __repr__(self) -> str:
@@ -145,66 +142,82 @@ class Packed(Generic[T]):
         )
 
 
-BUILT_IN[Packed] = Kind("a packed batch", own_to=True)
+BUILT_IN[Packed] = Kind(Leaf.PACKED, own_to=True)
 
-# %% ../nbs/api/06_packing.ipynb #307405d7
+# %% ../nbs/api/06_packing.ipynb #2df6ff79
+class _Around(Rule):
+    "Converts the tensors outside the objects that must hold real ones, and lists those objects."
+
+    def __init__(self, convert: Callable[[Any], Any]) -> None:
+        self.convert, self.closed = convert, list[Any]()
+
+    def handle(self, obj: Any, kind: Kind, place: Place | None) -> Any:
+        self.closed.append(obj)
+        return obj
+
+# %% ../nbs/api/06_packing.ipynb #d9cb38b1
+class _Kept(Rule):
+    "Lists the tensors that patterns keep."
+
+    def __init__(self, found: dict[int, Tensor]) -> None:
+        self.convert, self.found = lambda tensor: tensor, found
+
+    def sparing(self, kept: frozenset[str]) -> Rule:
+        return Rule(lambda tensor: self.found.setdefault(id(tensor), tensor))
+
+# %% ../nbs/api/06_packing.ipynb #581b395f
 def _survey(batch: Any, keep: Patterns) -> tuple[list[Tensor], list[Any]]:
     "The tensors that a slot may stand for, and the tensors and objects that stay in place."
     found: list[Tensor] = []
-    closed: list[Any] = []
     fixed: dict[int, Tensor] = {}
+    survey = _Around(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    Walk().run(batch, survey)
+    Walk().run(survey.closed, Rule(lambda tensor: fixed.setdefault(id(tensor), tensor)))
+    if keep.root is not None:
+        keep.walk(batch, _Kept(fixed))
+    return [t for t in found if id(t) not in fixed], [*survey.closed, *fixed.values()]
 
-    def close(obj: Any, kind: Kind) -> Any:
-        return (closed.append(obj) or obj) if _is_closed(kind) else OPEN  # type: ignore[func-returns-value]
+# %% ../nbs/api/06_packing.ipynb #8a301387
+def _is_ready(data: Tensor) -> bool:
+    "Whether a large tensor would gain nothing from being copied into the buffer."
+    # Asking a forked worker's CUDA driver about a pointer is an error.
+    return data.is_shared() or 0 in data.stride() or (not get_worker_info() and data.is_pinned())
 
-    def fix(tensor: Tensor, kept: int = DEVICE) -> Tensor:
-        return fixed.setdefault(id(tensor), tensor) if kept else tensor
-
-    Walk(lambda tensor: found.append(tensor) or tensor, close).run(batch)  # type: ignore[func-returns-value]
-    if closed:
-        Walk(fix).run(closed)
-    if keep:
-        convert_batch(batch, fix, [keep])
-    return [t for t in found if id(t) not in fixed], [*closed, *fixed.values()]
-
-
-@contextmanager
-def _sharing() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise TensorcastError(
-            f"a worker could not get shared memory for its batch: {error}. Enlarge /dev/shm "
-            "(Docker's `--shm-size`), or lower `num_workers` or `prefetch_factor`."
-        ) from error
-
-
-def _allocate(size: int, pin: bool) -> Tensor:
-    if pin:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+# %% ../nbs/api/06_packing.ipynb #3b7a7818
+def _allocate(size: int) -> Tensor:
     if size and get_worker_info() is not None:
-        with _sharing():
-            return shared_bytes(size)
+        with sharing():
+            return torch.empty(0, dtype=torch.uint8).set_(shared_storage(size))
     return torch.zeros(size, dtype=torch.uint8, device="cpu")  # No stray bytes in a pickle
 
+# %% ../nbs/api/06_packing.ipynb #08ac2586
+def _share(tensor: Tensor) -> Tensor:
+    # Left to the worker's queue, a failure here would be lost in its thread and hang the loader.
+    data = strip(tensor)
+    if type(data) is Tensor and is_dense(data) and data.nbytes:
+        with sharing():
+            data.share_memory_()
+    return tensor
 
-def pack_batch(batch: T, keep: Patterns, *, at_least: int = 1, pin: bool = False) -> Packed[T]:
-    "`pack`, with a buffer only if `at_least` tensors would share it, and optionally a pinned one."
+# %% ../nbs/api/06_packing.ipynb #79ca75d5
+_ALIGNMENT = 64  # A cache line, and enough for every dtype and for vector loads
+_LARGE = 256 * 1024  # From here on, a copy costs more than the file or the transfer that it saves
+
+
+def _pack(batch: T, keep: Patterns) -> Packed[T]:
     tensors, rest = _survey(batch, keep)
     inside: list[tuple[Tensor, Tensor]] = []
     beside: list[tuple[Tensor, Tensor]] = []
     for tensor in tensors:
         data = tensor
-        if is_decorated(tensor) and not moves_itself(type(tensor), metadata_of(tensor)):
+        if has_extras(tensor) and not moves_itself(tensor):
             data = alias(tensor, Tensor)
-        if type(data) is not Tensor or tensor.requires_grad or not _is_dense(data):
+        if type(data) is not Tensor or tensor.requires_grad or not is_dense(data):
             rest.append(tensor)
         elif data.nbytes >= _LARGE and _is_ready(data):
             beside.append((tensor, data))
         else:
             inside.append((tensor, data))
-    if len(inside) < at_least:
-        inside, beside = [], inside + beside
 
     fields: list[_Field] = []
     size = 0
@@ -215,7 +228,7 @@ def pack_batch(batch: T, keep: Patterns, *, at_least: int = 1, pin: bool = False
         fields.append((start, size, data.dtype, tuple(data.shape), dense.stride()))
 
     packed = Packed[T]()
-    packed.buffer, packed.beside = _allocate(size, pin), [data for _, data in beside]
+    packed.buffer, packed.beside = _allocate(size), [data for _, data in beside]
     for view, (_, data) in zip(_views(packed.buffer, fields), inside, strict=True):
         view.copy_(data)
     slots, packed._classes = {}, {}
@@ -223,29 +236,17 @@ def pack_batch(batch: T, keep: Patterns, *, at_least: int = 1, pin: bool = False
         slots[id(tensor)] = _Slot(index)
         if data is not tensor:
             packed._classes[index] = type(tensor), metadata_of(tensor)
-    packed._skeleton = Walk(
-        lambda tensor: slots.get(id(tensor), tensor),
-        lambda obj, kind: obj if _is_closed(kind) else OPEN,
-    ).run(batch)
-    packed._fields, packed._whole, packed._keep = fields, not rest, keep.given
+    packed._skeleton = Walk().run(batch, _Around(lambda tensor: slots.get(id(tensor), tensor)))
+    packed._fields, packed._whole, packed._keep = fields, not rest, keep.given["keep"]
     if get_worker_info() is not None:
-        Walk(_share).run([packed.beside, rest])
+        Walk().run([packed.beside, rest], Rule(_share))
     return packed
 
-
-def _share(tensor: Tensor) -> Tensor:
-    # Left to the worker's queue, a failure here would be lost in its thread and hang the loader.
-    data = strip(tensor)
-    if type(data) is Tensor and _is_dense(data) and data.nbytes:
-        with _sharing():
-            data.share_memory_()
-    return tensor
-
-# %% ../nbs/api/06_packing.ipynb #3f723bdc
+# %% ../nbs/api/06_packing.ipynb #9555167c
 def pack(
-    batch: T,
+    batch: T,  # Tensors, in any containers that tensorcast opens
     *,
     keep: Pattern = (),  # Patterns for what stays on the CPU when the result is moved
 ) -> Packed[T]:
     "Copy the tensors of `batch` into one buffer, which is in shared memory inside a worker."
-    return pack_batch(batch, patterns_of("keep", keep))
+    return _pack(batch, patterns_of(keep=keep))

@@ -5,27 +5,34 @@
 # %% auto #0
 __all__ = ['DistributedDataParallel', 'DataParallel']
 
-# %% ../nbs/api/11_parallel.ipynb #06adcf49
+# %% ../nbs/api/11_parallel.ipynb #cd11d44c
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ._arguments import DeviceLike, as_device
+from ._adapting import as_transfer
+from ._arguments import DeviceLike, as_device, as_dim
+from ._cutting import Cutter
+from ._guessing import Guess, Guesser, Memory
+from ._outline import structural_copy
+from ._outputs import OutputGuesser, OutputJoiner, state_sizes
 from ._patterns import Pattern, as_patterns, patterns_of
-from ._reading import Mode, Reader, settle
 from ._replicas import Updates, replicate, run_in_threads
+from ._sizes import check_sizes, even_sizes, layout_of
+from ._steps import Steps
+from ._subclasses import on_data
 from ._torch import never_compiled
-from ._walk import Path, structural_copy
-from .cast import on_data
+from ._walk import Path
 from .errors import TensorcastError
-from .shards import cut, even_sizes, join, sample_patterns
-from .transfer import Steps, Transfer, as_transfer, to_device
+from .spec import BatchSpec
+from .transfer import Transfer, to_device
 from .tree import map_tensors, named_tensors
 
-# %% ../nbs/api/11_parallel.ipynb #b3a75db3
+# %% ../nbs/api/11_parallel.ipynb #171025b4
 class _Call:
     "The arguments of a call as one batch, and back."
 
@@ -52,26 +59,19 @@ class _Call:
             )
         return args, kwargs
 
-
-def _indexed(device: DeviceLike) -> torch.device:
-    result = as_device(device)
-    if result.index is None and result.type not in ("cpu", "meta"):  # pragma: no cover
-        return torch.device(result.type, torch.accelerator.current_device_index())
-    return result
-
-# %% ../nbs/api/11_parallel.ipynb #2cdded85
+# %% ../nbs/api/11_parallel.ipynb #25cc1d06
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     "torch's DDP, with inputs that go through a `Transfer` exactly once."
 
     def __init__(
         self,
-        module: nn.Module,
-        *,
-        transfer: Transfer | Literal[False] | None = None,  # By default, `Transfer()`
-        **options: Any,  # Any of torch's, such as `find_unused_parameters`
+        module: nn.Module,  # The model, on this rank's device
+        *args: Any,  # torch's positional arguments, from `device_ids` on
+        transfer: Transfer | Literal[False] | None = None,  # For inputs; `None` is `Transfer()`
+        **options: Any,  # torch's keyword arguments, such as `find_unused_parameters`
     ) -> None:
         checked = None if transfer is False else as_transfer(transfer)
-        super().__init__(module, **options)
+        super().__init__(module, *args, **options)
         self.transfer = checked
         self.device_ids = None  # Or torch would move the inputs again, even those kept on the CPU
 
@@ -82,63 +82,76 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         call = _Call(args, kwargs)
         return call.arguments(Steps(self.transfer, self.device, self.module)(call.batch))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(
+        self,
+        *args: Any,  # The module's positional arguments
+        **kwargs: Any,  # The module's keyword arguments
+    ) -> Any:
         "Transfer the arguments to the module's device, then run as torch does."
         args, kwargs = self._prepare(args, kwargs)
         return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-# %% ../nbs/api/11_parallel.ipynb #be73c974
+# %% ../nbs/api/11_parallel.ipynb #5af7a4cf
 class DataParallel(nn.DataParallel[nn.Module]):
     "A drop-in for `nn.DataParallel` that splits and gathers any batch, on any list of devices."
 
+    spec: BatchSpec | None = None  # The first release's pickles have neither
+    output_spec: BatchSpec | None = None
+
     def __init__(
         self,
-        module: nn.Module,  # On the first device
-        device_ids: Sequence[DeviceLike] | None = None,  # By default, all accelerators
-        output_device: DeviceLike | None = None,  # By default, the first device
-        dim: int = 0,
+        module: nn.Module,  # The model, on the first device
+        device_ids: Sequence[DeviceLike] | None = None,  # By default all accelerators, or the CPU
+        output_device: DeviceLike | None = None,  # Where outputs go; by default the first device
+        dim: int = 0,  # The dimension along which tensors are split and joined
         *,
-        transfer: Transfer | Literal[False] | None = None,  # By default, `Transfer()`
-        shared: Pattern = (),  # As for `split`
-        samples: Pattern = (),
-        fields: Pattern = (),
-        output_samples: Pattern = (),  # As for `concat`
-        output_fields: Pattern = (),
+        transfer: Transfer | Literal[False] | None = None,  # For inputs; `None` is `Transfer()`
+        spec: BatchSpec | None = None,  # Where the samples are in the arguments
+        output_spec: BatchSpec | None = None,  # Where the samples are in the model's output
+        shared: Pattern = (),  # Without a spec: what is the same for all samples
+        samples: Pattern = (),  # Without a spec: the sequences that hold samples
+        fields: Pattern = (),  # Without a spec: the sequences that hold fields
+        output_samples: Pattern = (),  # The output's sequences that hold samples
+        output_fields: Pattern = (),  # The output's sequences that hold fields
     ) -> None:
         nn.Module.__init__(self)
-        if device_ids is None:
-            device_ids = [*range(torch.accelerator.device_count())] or ["cpu"]
-        if isinstance(device_ids, str | int | torch.device) or not (ids := list(device_ids)):
-            raise TensorcastError(
-                '`device_ids` must list devices, such as [0, 1] or ["cpu", "cpu"].'
-            )
-        self.devices = [*map(_indexed, ids)]
+        if not isinstance(module, nn.Module):
+            raise TensorcastError(f"`module` must be an nn.Module, not a {type(module).__name__}.")
+        self.devices = _as_devices(device_ids)
         self.device_ids = [d if d.index is None else d.index for d in self.devices]
         self.output_device = self.devices[0] if output_device is None else _indexed(output_device)  # type: ignore[assignment]
         self.transfer = None if transfer is False else as_transfer(transfer)
-        self.shared, self.dim = as_patterns("shared", shared), dim
+        self.shared, self.dim = as_patterns("shared", shared), as_dim(dim)
         self.samples, self.fields = as_patterns("samples", samples), as_patterns("fields", fields)
         self.output_samples = as_patterns("output_samples", output_samples)
         self.output_fields = as_patterns("output_fields", output_fields)
+        self.spec, self.output_spec = spec, output_spec
+        if spec is not None:
+            layout_of(spec, 0, (self.shared, self.samples, self.fields))
+        if output_spec is not None:
+            layout_of(output_spec, 0, (self.output_samples, self.output_fields))
         self.module = module.to(self.devices[0]) if len(self.devices) == 1 else module
         self.shard_sizes: list[int] = []  # Those of the latest call
         self._warned: set[str] = set()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(
+        self,
+        *args: Any,  # The module's positional arguments
+        **kwargs: Any,  # The module's keyword arguments
+    ) -> Any:
         "Split the arguments, run a replica on each shard, and gather the results."
-        self._check_device()
-        call, size = _Call(args, kwargs), None
-        if len(self.devices) > 1:
-            patterns = sample_patterns(self.shared, self.samples, self.fields)
-            reader = Reader([call.batch], self.dim, patterns, arguments=call.tuples)
-            size = settle(reader)
-        if not size or not size[0]:
+        _check_device(self.module, self.devices[0])
+        call = _Call(args, kwargs)
+        found = _find_samples(self, call) if len(self.devices) > 1 else None
+        if not (found and found.size and found.size[0]):
             self.shard_sizes = []
-            output = self._run(self.module, call, call.batch, self.devices[0])
+            output = _run(self, self.module, call, call.batch, self.devices[0])
             return to_device(output, self.output_device)
 
-        sizes = self.shard_sizes = even_sizes(size[0], len(self.devices))
-        devices, shards = self.devices[: len(sizes)], cut(reader.top, sizes, self.dim)
+        sizes = self.shard_sizes = even_sizes(found.size[0], len(self.devices))
+        found.warn(size_only=len(sizes) < 2, stacklevel=5)
+        devices = self.devices[: len(sizes)]
+        shards = Cutter(call.batch, sizes).parts(found.layout, call.batch)
         replicas = replicate(self.module, devices)
         updates = Updates(self.module, replicas[0])
 
@@ -148,9 +161,9 @@ class DataParallel(nn.DataParallel[nn.Module]):
             shard = map_tensors(
                 lambda x: on_data(Tensor.clone, x) if x.device == device else x, shards[index]
             )
-            return self._run(replicas[index], call, structural_copy(shard, records=False), device)
+            return _run(self, replicas[index], call, structural_copy(shard, records=False), device)
 
-        outputs = run_in_threads(work, devices)
+        outputs = run_in_threads(work, devices, {x.device for _, x in named_tensors(call.batch)})
         updates.keep_buffers()
         for name in sorted(set(updates.lost()) - self._warned):
             self._warned.add(name)
@@ -159,38 +172,16 @@ class DataParallel(nn.DataParallel[nn.Module]):
                 "Make it a buffer, or return it.",
                 stacklevel=4,
             )
-        return self._gather(outputs, sizes)
+        return _gather(self, outputs, sizes)
 
-    def _check_device(self) -> None:
-        for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
-            if tensor.device != self.devices[0]:
-                raise TensorcastError(
-                    f"`{name}` is on {tensor.device}, but the model must be on the first device. "
-                    f'Call `model.to("{self.devices[0]}")`.'
-                )
+    @cached_property
+    def _memory(self) -> Memory:
+        return Memory()
 
-    def _run(self, module: nn.Module, call: _Call, batch: Any, device: torch.device) -> Any:
-        if self.transfer is not None:
-            batch = Steps(self.transfer, device, module, replica_of=self.module)(batch)
-        elif any(
-            not x.is_cpu for _, x in named_tensors(batch)
-        ):  # What is on the CPU was kept there
-            batch = map_tensors(lambda x: x if x.is_cpu else to_device(x, device), batch)
-        else:
-            batch = to_device(batch, device)
-        args, kwargs = call.arguments(batch)
-        return module(*args, **kwargs)
-
-    def _gather(self, outputs: list[Any], sizes: list[int]) -> Any:
-        patterns = {
-            Mode.SAMPLES: patterns_of("output_samples", self.output_samples),
-            Mode.FIELDS: patterns_of("output_fields", self.output_fields),
-        }
-        reader = Reader(to_device(outputs, self.output_device), self.dim, patterns, outputs=True)
-        settle(reader, tuple(sizes))
-        return join(reader.top, self.dim, stack=True)
-
-    def mean(self, values: Tensor) -> Tensor:
+    def mean(
+        self,
+        values: Tensor,  # One value for each replica, such as a gathered loss
+    ) -> Tensor:
         "The mean over all samples of the latest call, from each replica's mean over its shard."
         if not self.shard_sizes:
             return values
@@ -201,3 +192,77 @@ class DataParallel(nn.DataParallel[nn.Module]):
             )
         total = sum(self.shard_sizes)
         return (values * values.new_tensor([size / total for size in self.shard_sizes])).sum()
+
+# %% ../nbs/api/11_parallel.ipynb #002d968d
+def _indexed(device: DeviceLike) -> torch.device:
+    result = as_device(device)
+    if result.index is None and result.type not in ("cpu", "meta"):  # pragma: no cover
+        return torch.device(result.type, torch.accelerator.current_device_index())
+    return result
+
+# %% ../nbs/api/11_parallel.ipynb #5136eff9
+def _as_devices(device_ids: Sequence[DeviceLike] | None) -> list[torch.device]:
+    if device_ids is None:
+        device_ids = [*range(torch.accelerator.device_count())] or ["cpu"]
+    listed = isinstance(device_ids, Iterable) and not isinstance(device_ids, str)
+    if not listed or not (ids := list(device_ids)):
+        raise TensorcastError('`device_ids` must list devices, such as [0, 1] or ["cpu", "cpu"].')
+    return [*map(_indexed, ids)]
+
+# %% ../nbs/api/11_parallel.ipynb #25c33d45
+def _check_device(module: nn.Module, device: torch.device) -> None:
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if tensor.device != device:
+            raise TensorcastError(
+                f"`{name}` is on {tensor.device}, but the model must be on the first device. "
+                f'Call `model.to("{device}")`.'
+            )
+
+# %% ../nbs/api/11_parallel.ipynb #a35aa4d7
+def _find_samples(parallel: DataParallel, call: _Call) -> Guess:
+    batch = call.batch
+    if parallel.spec is not None:
+        layout = layout_of(parallel.spec)
+        size = layout.count(batch, batch, {})
+        return Guess(layout, None if size is None else (size,), [])
+    patterns = patterns_of(shared=parallel.shared, samples=parallel.samples, fields=parallel.fields)
+
+    def guess() -> Guess:
+        return Guesser([batch], parallel.dim, patterns, arguments=call.tuples).guess()
+
+    return parallel._memory.recall([batch], None, guess, call.form, parallel.dim, patterns)
+
+# %% ../nbs/api/11_parallel.ipynb #10b2be63
+def _run(
+    parallel: DataParallel, module: nn.Module, call: _Call, batch: Any, device: torch.device
+) -> Any:
+    if parallel.transfer is not None:
+        batch = Steps(parallel.transfer, device, module, replica_of=parallel.module)(batch)
+    elif any(not x.is_cpu for _, x in named_tensors(batch)):  # What is on the CPU was kept there
+        batch = map_tensors(lambda x: x if x.is_cpu else to_device(x, device), batch)
+    else:
+        batch = to_device(batch, device)
+    args, kwargs = call.arguments(batch)
+    return module(*args, **kwargs)
+
+# %% ../nbs/api/11_parallel.ipynb #26a01f5f
+def _gather(parallel: DataParallel, outputs: list[Any], sizes: list[int]) -> Any:
+    outputs, size = to_device(outputs, parallel.output_device), tuple(sizes)
+    if parallel.output_spec is not None:
+        layout = layout_of(parallel.output_spec)
+        check_sizes(layout, outputs, size)
+        return OutputJoiner().join(layout, outputs)
+    if len(outputs) == 1 and all(x.ndim for _, x in named_tensors(outputs)):
+        return outputs[0]  # Nothing to join or to stack
+    patterns = patterns_of(
+        output_samples=parallel.output_samples, output_fields=parallel.output_fields
+    )
+
+    def guess() -> Guess:
+        guesser = OutputGuesser(outputs, parallel.dim, patterns, size=size)
+        guesser.states = state_sizes(parallel.module)
+        return guesser.guess()
+
+    found = parallel._memory.recall(outputs, size, guess, parallel.dim, patterns)
+    found.warn(stacklevel=6)
+    return OutputJoiner().join(found.layout, outputs)

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['describe']
 
-# %% ../nbs/api/12_summary.ipynb #43f01897
-import html
+# %% ../nbs/api/12_summary.ipynb #e5ac4f91
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,12 +15,21 @@ from torch import Tensor
 
 from ._kinds import SCALARS
 from ._objects import TENSOR
+from ._outline import Node, outline
+from ._subclasses import is_decorated
 from ._torch import sparse_parts
-from ._walk import Node, Path, extend, outline
-from .cast import is_decorated, to_plain
+from ._walk import Path, extend
+from .cast import to_plain
 
-# %% ../nbs/api/12_summary.ipynb #a98331c3
-_FOLD_LISTS, _FOLD_MAPPINGS = (6, 2), (40, 30)  # Above this many entries, show this many
+# %% ../nbs/api/12_summary.ipynb #c0de33fc
+def show_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if abs(size) < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"
+
+# %% ../nbs/api/12_summary.ipynb #3fe6651c
 _COLUMNS = ("path", "class", "shape", "dtype", "device", "layout", "pinned", "bytes", "note")
 
 
@@ -44,15 +52,7 @@ class Row(NamedTuple):
         cells += [pinned, size, self.note]
         return [cell if cell.isprintable() else repr(cell)[1:-1] for cell in cells]
 
-
-def show_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if abs(size) < 1000:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:.1f} GB"
-
-
+# %% ../nbs/api/12_summary.ipynb #12bb6bb4
 def _layout(tensor: Tensor) -> str:
     if tensor.layout is not torch.strided:
         return str(tensor.layout).removeprefix("torch.")
@@ -63,7 +63,7 @@ def _layout(tensor: Tensor) -> str:
             return str(layout).removeprefix("torch.").removesuffix("_format")
     return "strided"
 
-
+# %% ../nbs/api/12_summary.ipynb #806fa838
 def _tensor_row(tensor: Tensor, depth: int, path: str) -> Row:
     name = type(tensor).__name__
     notes = ["subclass"] if is_decorated(tensor) else []
@@ -87,18 +87,21 @@ def _tensor_row(tensor: Tensor, depth: int, path: str) -> Row:
         ", ".join(notes + ["requires grad"] * tensor.requires_grad),
     )
 
-
+# %% ../nbs/api/12_summary.ipynb #a6180225
 def _preview(value: Any) -> str:
     text = repr(value[:41] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 40 else f"{text[:39]}…"
 
-
+# %% ../nbs/api/12_summary.ipynb #f14d48ef
 def _leaf_note(node: Node) -> str:
     if type(node.value) in SCALARS:
         return _preview(node.value)
     if node.is_loop:
         return "refers back to a container around it"
-    return f"not opened: {node.kind.reason or 'holds no tensor'}"
+    return f"not opened: {node.kind.leaf or 'holds no tensor'}"
+
+# %% ../nbs/api/12_summary.ipynb #980a5940
+_FOLD_LISTS, _FOLD_MAPPINGS = (6, 2), (40, 30)  # Above this many entries, show this many
 
 
 class _Lister:
@@ -142,7 +145,7 @@ class _Lister:
             rows.append(Row(depth + 1, f"… {len(folded)} more", "", nbytes=size, note=note))
         return rows
 
-
+# %% ../nbs/api/12_summary.ipynb #a3d4933f
 @dataclass(frozen=True, repr=False)
 class Description:
     "What `describe` returns. It prints as aligned text, and displays in Jupyter as a table."
@@ -166,6 +169,8 @@ class Description:
         return "\n".join([*lines, self._total()])
 
     def _repr_html_(self) -> str:
+        import html  # Here, since it would slow every import of the package
+
         # No colour is set, so the table follows the page's theme.
         def line(tag: str, cells: Any, depth: int = 0) -> str:
             indents = [depth + 0.5] + [0.5] * (len(cells) - 1)
@@ -184,11 +189,13 @@ class Description:
             f"<p>{html.escape(self._total())}</p></div>"
         )
 
-# %% ../nbs/api/12_summary.ipynb #d63b87e0
-def describe(batch: Any) -> Description:
+# %% ../nbs/api/12_summary.ipynb #67ddc83c
+def describe(
+    batch: Any,  # A tensor, or any nesting of containers with tensors inside
+) -> Description:
     "A table of what `batch` holds, with the totals as `tensors`, `nbytes` and `bytes_by_device`."
     lister, sizes = _Lister(), Counter[str]()
-    rows = lister.rows(outline(batch), (), 0)
+    rows = lister.rows(outline(batch, cached=True), (), 0)
     for row in lister.tensors:
         sizes[row.device] += row.nbytes or 0
     return Description(rows, len(lister.tensors), sizes.total(), dict(sizes))

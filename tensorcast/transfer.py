@@ -5,161 +5,60 @@
 # %% auto #0
 __all__ = ['to_device', 'Transfer']
 
-# %% ../nbs/api/05_transfer.ipynb #7d21c6b4
-import inspect
-from collections.abc import Callable
-from contextvars import ContextVar
-from functools import lru_cache, partial
-from types import MethodType
+# %% ../nbs/api/05_transfer.ipynb #7b62ac7a
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from ._arguments import DeviceLike, DtypeLike, as_device, as_dtype, warn_if_not_batch
-from ._objects import get_attributes, set_attributes
-from tensorcast._patterns import (
-    DEVICE,
-    DTYPE,
-    TYPE,
-    Pattern,
-    Patterns,
-    as_patterns,
-    convert_batch,
-    moving_own,
-    patterns_of,
+from ._arguments import DeviceLike, DtypeLike, as_device, as_memory_format
+from ._calls import convert, warn_if_not_batch
+from ._patterns import Pattern, as_patterns
+from tensorcast._steps import (
+    HOOKS,
+    KEEPS,
+    Steps,
+    default_hook,
+    has_no_hooks,
+    options_of,
+    settled,
 )
-from ._torch import alias, subclasses_off
-from ._walk import OPEN, Walk, structural_copy
-from .cast import Cast, dress, is_decorated, metadata_of
+from ._torch import never_compiled
+from ._traced import TracedConversion
 from .errors import TensorcastError
 
-# %% ../nbs/api/05_transfer.ipynb #3c04a0f0
+# %% ../nbs/api/05_transfer.ipynb #f2155d41
 T = TypeVar("T")
-_moving: ContextVar[Any] = ContextVar("moving", default=None)
 
-
-@lru_cache(maxsize=1024)
-def _takes(function: Callable[..., Any], name: str) -> bool:
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # Written in C
-        return False
-    return name in parameters
-
-
-class Move:
-    "Moves tensors, and objects that have their own `.to`, to one device."
-
-    def __init__(self, device: torch.device, non_blocking: bool | None) -> None:
-        if non_blocking is None:
-            # The host could read a copy to the CPU, or free the source of one to MPS, too early.
-            non_blocking = device.type not in ("cpu", "mps", "meta")
-        self.device, self.non_blocking = device, bool(non_blocking)
-        self.walk = self.tensor, moving_own(self.tensor, self.own), (device, self.non_blocking)
-
-    def tensor(self, tensor: Any, kept: int = 0) -> Any:
-        if kept & DEVICE:
-            return tensor
-        cls = type(tensor)
-        if cls is Tensor:
-            return tensor.to(self.device, None, self.non_blocking)
-        if not is_decorated(tensor):
-            return tensor.to(self.device, non_blocking=self.non_blocking)
-        metadata = metadata_of(tensor)
-        if not moves_itself(cls, metadata):
-            with subclasses_off():
-                data = tensor.to(self.device, None, self.non_blocking)
-            return tensor if data is tensor else dress(data, cls, metadata)
-        result = self._call_to(tensor)
-        if result is not tensor:
-            metadata |= get_attributes(result)
-            result = result if type(result) is cls else alias(result, cls)
-            set_attributes(result, metadata)
-        return result
-
-    def own(self, obj: Any) -> Any:
-        if obj is _moving.get():  # Its `.to` calls `to_device`
-            return OPEN
-        duplicate = structural_copy(obj)
-        token = _moving.set(duplicate)
-        try:
-            moved = self._call_to(duplicate)
-        finally:
-            _moving.reset(token)
-        return duplicate if moved is None else moved
-
-    def _call_to(self, obj: Any) -> Any:
-        if _takes(type(obj).to, "non_blocking"):
-            return obj.to(self.device, non_blocking=self.non_blocking)
-        return obj.to(self.device)
-
-
-def moves_itself(cls: type[Tensor], metadata: dict[str, Any]) -> bool:
-    "Whether a tensor subclass may have more to move than its data."
-    return cls.to is not Tensor.to or any(isinstance(v, Tensor) for v in metadata.values())
-
-
-_move = lru_cache(maxsize=64)(Move)
-
-# %% ../nbs/api/05_transfer.ipynb #1c4eb2a7
+# %% ../nbs/api/05_transfer.ipynb #6f2d85f1
 def to_device(
-    batch: T,
+    batch: T,  # A tensor, or any nesting of containers with tensors inside
     device: DeviceLike,  # `"cuda"`, `0`, a `torch.device`, or `"auto"` for the accelerator if any
     *,
     non_blocking: bool | None = None,  # By default, asynchronous only where that is safe
     keep: Pattern = (),  # Patterns for what stays where it is
 ) -> T:
     "`batch` with its tensors on `device`. Subclasses and their metadata stay."
-    move = _move(as_device(device), non_blocking)
-    result: T
-    if type(keep) is tuple and not keep:
-        result = Walk(*move.walk).run(batch)
-    else:
-        result = convert_batch(batch, move.tensor, [patterns_of("keep", keep)], move.own)
-    if result is batch:
-        warn_if_not_batch(batch)
+    result: T = convert(batch, keep, as_device(device), non_blocking, False, None)
     return result
 
-# %% ../nbs/api/05_transfer.ipynb #32f949c7
-BEFORE, MOVE, AFTER = HOOKS = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
-)
-_DEFAULTS = ("lightning.", "pytorch_lightning.", "tensorcast.")
-_KEEP = {"keep_device": DEVICE, "keep_type": TYPE, "keep_dtype": DTYPE}
-
-
-def written_by_user(function: Any) -> bool:
-    return not str(getattr(function, "__module__", "")).startswith(_DEFAULTS)
-
-
-def _users_hook(owner: Any, name: str) -> Callable[..., Any] | None:
-    "The hook `name` of `owner`, if a user wrote it."
-    hook: Any = getattr(owner, name, None)
-    if isinstance(hook, MethodType) and "inner_hook" in vars(hook.__func__):  # A `TransferMixin`
-        hook = MethodType(vars(hook.__func__)["inner_hook"], owner)
-    if hook is None or getattr(hook, "__func__", None) is getattr(Transfer, name):
-        return None
-    return hook if written_by_user(hook) else None
-
-
-def _as_layout(layout: torch.memory_format | str | None) -> torch.memory_format | None:
-    result = vars(torch).get(layout.removeprefix("torch.")) if isinstance(layout, str) else layout
-    if layout is not None and not isinstance(result, torch.memory_format):
+# %% ../nbs/api/05_transfer.ipynb #fff61d18
+def _check_hooks(hooks: Any) -> None:
+    has_hook = isinstance(hooks, nn.Module) or any(hasattr(hooks, name) for name in HOOKS)
+    if hooks is not None and (isinstance(hooks, type) or not has_hook):
         raise TensorcastError(
-            f"{layout!r:.60} is not a memory format. Write `torch.channels_last`."
+            f"`hooks` must be an object with one of the methods {', '.join(HOOKS)}; got "
+            f"{hooks!r:.60}."
         )
-    return None if result is torch.preserve_format else result
 
-# %% ../nbs/api/05_transfer.ipynb #65399c33
+# %% ../nbs/api/05_transfer.ipynb #572a1a52
 class Transfer:
     "How a batch reaches a model. Call it on a batch, or hand it to a loader, wrapper or adapter."
 
     def __init__(
         self,
-        device: DeviceLike | None = None,  # `None` moves nothing. A wrapper supplies its own
+        device: DeviceLike | None = None,  # The target, unless a wrapper has one. `None`: no move
         *,
         plain: bool = True,  # Strip tensor subclasses
         dtype: DtypeLike | None = None,  # Cast floating-point tensors to this
@@ -168,51 +67,66 @@ class Transfer:
         keep_device: Pattern = (),  # Patterns for what stays on its device
         keep_dtype: Pattern = (),  # Patterns for the tensors that keep their dtype
         hooks: Any = None,  # An object that defines some of the three hooks, such as a model
-        non_blocking: bool | None = None,  # As for `to_device`
+        non_blocking: bool | None = None,  # By default, asynchronous only where that is safe
     ) -> None:
-        if hooks is not None and (
-            isinstance(hooks, type)
-            or not (isinstance(hooks, nn.Module) or any(hasattr(hooks, name) for name in HOOKS))
-        ):
-            raise TensorcastError(
-                f"`hooks` must be an object with one of the methods {', '.join(HOOKS)}; got "
-                f"{hooks!r:.60}."
-            )
-        self.device = None if device is None else as_device(device)
-        self.dtype = None if dtype is None else as_dtype(dtype)
-        self.memory_format = _as_layout(memory_format)
+        _check_hooks(hooks)
+        self.device: Any = device
+        self.dtype: Any = dtype
+        self.memory_format: Any = memory_format
+        self.plain, self.hooks, self.non_blocking = plain, hooks, non_blocking
+        self.device, _, _, self.dtype, self.memory_format, _ = options_of(self)
         self.keep_type = as_patterns("keep_type", keep_type)
         self.keep_device = as_patterns("keep_device", keep_device)
         self.keep_dtype = as_patterns("keep_dtype", keep_dtype)
-        self.plain, self.hooks, self.non_blocking = plain, hooks, non_blocking
 
-    def on_before_batch_transfer(self, batch: Any) -> Any:
+    @default_hook
+    def on_before_batch_transfer(
+        self,
+        batch: Any,  # On the host, with its subclasses
+    ) -> Any:
         "Step 1. Override it to change the batch on the host."
         return batch
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device | None) -> Any:
+    @default_hook
+    def transfer_batch_to_device(
+        self,
+        batch: Any,  # What step 1 returned
+        device: torch.device | None,  # Where it should go, or `None` if no device was named
+    ) -> Any:
         "Step 2. Override it to move the batch yourself."
-        return Steps(self, device).default_move(batch)
+        return settled(self).move(batch, device)
 
-    def on_after_batch_transfer(self, batch: Any) -> Any:
+    @default_hook
+    def on_after_batch_transfer(
+        self,
+        batch: Any,  # On the device, with its subclasses
+    ) -> Any:
         "Step 3. Override it to change the batch on the device."
         return batch
 
     def __call__(
         self,
-        batch: T,
+        batch: T,  # A tensor, or any nesting of containers with tensors inside
         *,
-        dataloader_idx: int = 0,  # Passed to the hooks that take it
+        dataloader_idx: int = 0,  # Which loader it came from, for the hooks that take this
     ) -> T:
         "Take `batch` through all four steps."
-        result: T = Steps(self, dataloader_idx=dataloader_idx)(batch)
+        result: T
+        if is_dynamo_compiling():
+            result = _trace(self, batch, dataloader_idx)
+            return result
+        if has_no_hooks(self):
+            whole = settled(self).whole
+            result = whole.patterns.walk(batch, whole)
+        else:
+            result = Steps(self, dataloader_idx=dataloader_idx)(batch)
         if result is batch:
-            warn_if_not_batch(batch)
+            warn_if_not_batch(batch, 2)
         return result
 
     def __repr__(self) -> str:
         options = {
-            name: getattr(self, name) for name in ("device", "dtype", "memory_format", *_KEEP)
+            name: getattr(self, name) for name in ("device", "dtype", "memory_format", *KEEPS)
         }
         shown = [f"{name}={value!r}" for name, value in options.items() if value]
         shown += [] if self.plain else ["plain=False"]
@@ -220,112 +134,24 @@ class Transfer:
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_patterns"}
+        state = {name: value for name, value in vars(self).items() if name != "_settled"}
         # `torch.save` cannot pickle a memory format.
         return state | {"memory_format": self.memory_format and str(self.memory_format)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, memory_format=_as_layout(state["memory_format"]))
+        vars(self).update(state, memory_format=as_memory_format(state["memory_format"]))
 
-# %% ../nbs/api/05_transfer.ipynb #f8658666
-class Steps:
-    "A `Transfer` with its device and hooks settled, for callers that run its steps apart."
-
-    def __init__(
-        self,
-        transfer: Transfer,
-        device: torch.device | None = None,
-        model: Any = None,
-        dataloader_idx: int = 0,
-        *,
-        replica_of: Any = None,  # Where this is the transfer's `hooks`, `model` stands in for it
-        fallback: Any = None,  # Its hooks count where no others do
-    ) -> None:
-        if not hasattr(transfer, "plain"):
-            raise TensorcastError(
-                f"{type(transfer).__name__}.__init__ must call `super().__init__(...)`."
-            )
-        self.transfer, self.dataloader_idx = transfer, dataloader_idx
-        self.device = device or transfer.device
-        hooks = None if transfer.hooks is replica_of else transfer.hooks
-        owners = [owner for owner in (fallback, model, hooks, transfer) if owner is not None]
-        self.hooks = {
-            name: hook for owner in owners for name in HOOKS if (hook := _users_hook(owner, name))
-        }
-        self.cast_tensor = Cast(transfer.plain, transfer.dtype, transfer.memory_format)
-        self.keep_device, *self.keep_cast = map(self._patterns, _KEEP)
-
-    def _patterns(self, name: str) -> Patterns:
-        # They live on the transfer, so that a glob that matches nothing warns once for each.
-        cache: dict[str, Patterns] = vars(self.transfer).setdefault("_patterns", {})
-        given = getattr(self.transfer, name)
-        if name not in cache or cache[name].given != given:
-            cache[name] = Patterns(name, given, _KEEP[name])
-        return cache[name]
-
-    def _run(self, name: str, batch: Any, *args: Any) -> Any:
-        hook = self.hooks.get(name)
-        if hook is None:
-            return batch
-        function = getattr(hook, "__func__", hook)
-        if _takes(function, "dataloader_idx"):
-            hook = partial(hook, dataloader_idx=self.dataloader_idx)
-        elif _needs_index(function, len(args) + 1 + inspect.ismethod(hook)):
-            args = (*args, self.dataloader_idx)
-        result = hook(structural_copy(batch), *args)
-        if result is None and batch is not None:
-            raise TensorcastError(f"`{name}` returned None. End it with `return batch`.")
-        return result
-
-    def before(self, batch: Any) -> Any:
-        return self._run(BEFORE, batch)
-
-    def default_move(self, batch: Any) -> Any:
-        if self.device is None:
-            return batch
-        move = _move(self.device, self.transfer.non_blocking)
-        return convert_batch(batch, move.tensor, [self.keep_device], move.own)
-
-    def move(self, batch: Any) -> Any:
-        return (
-            self._run(MOVE, batch, self.device) if MOVE in self.hooks else self.default_move(batch)
-        )
-
-    def after(self, batch: Any) -> Any:
-        return self._run(AFTER, batch)
-
-    def cast(self, batch: Any) -> Any:
-        return convert_batch(batch, self.cast_tensor, self.keep_cast)
-
-    def __call__(self, batch: Any) -> Any:
-        return self.from_host(self.before(batch))
-
-    def from_host(self, batch: Any) -> Any:
-        "Steps 2 to 4."
-        if MOVE in self.hooks or AFTER in self.hooks or self.device is None:
-            return self.cast(self.after(self.move(batch)))
-        move, cast = _move(self.device, self.transfer.non_blocking), self.cast_tensor
-        return convert_batch(
-            batch,
-            lambda tensor, kept=0: cast(move.tensor(tensor, kept), kept),
-            [self.keep_device, *self.keep_cast],
-            move.own,
-        )
+# %% ../nbs/api/05_transfer.ipynb #de8bb411
+def _trace(transfer: Transfer, batch: Any, dataloader_idx: int) -> Any:
+    "A transfer under `torch.compile`: inside the graph if it can be, and otherwise between two."
+    if has_no_hooks(transfer):
+        keep_device = as_patterns("keep_device", transfer.keep_device)
+        keep_dtype = as_patterns("keep_dtype", transfer.keep_dtype)
+        traced = TracedConversion(options_of(transfer), keep_device, keep_dtype)
+        result = traced(batch)
+        if traced.complete:
+            return result
+    return _outside_graph(transfer, batch, dataloader_idx=dataloader_idx)
 
 
-@lru_cache(maxsize=1024)
-def _needs_index(function: Callable[..., Any], given: int) -> bool:
-    "Whether a hook has one more required argument: Lightning's index, under another name."
-    parameters = inspect.signature(function).parameters.values()
-    return given < sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
-
-
-def as_transfer(transfer: Any) -> Transfer:
-    "The `transfer` argument of a wrapper or adapter."
-    if transfer is None:
-        return Transfer()
-    if not isinstance(transfer, Transfer):
-        raise TensorcastError(
-            f"`transfer` must be a Transfer, such as `Transfer(dtype=...)`; got {transfer!r:.60}."
-        )
-    return transfer
+_outside_graph = never_compiled(Transfer.__call__)

@@ -5,23 +5,28 @@
 # %% auto #0
 __all__ = ['map_tensors', 'named_tensors']
 
-# %% ../nbs/api/02_tree.ipynb #9ecd4f4b
+# %% ../nbs/api/02_tree.ipynb #110b0b17
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ._arguments import as_flag
 from ._objects import TENSOR
-from ._walk import Node, Path, Walk, extend, outline, refuse_explosion
+from ._outline import Node, outline, refuse_explosion
+from ._patterns import Pattern, patterns_of
+from ._walk import Path, Rule, extend
 from .errors import TensorcastError
 
 # %% ../nbs/api/02_tree.ipynb #b96d342c
 T = TypeVar("T")
 
-# %% ../nbs/api/02_tree.ipynb #db271580
+# %% ../nbs/api/02_tree.ipynb #d00b022f
 def map_tensors(
     fn: Callable[[Tensor], Any],  # Called once for each distinct tensor
-    batch: T,
+    batch: T,  # A tensor, or any nesting of containers with tensors inside
+    *,
+    keep: Pattern = (),  # Patterns for the tensors that are left as they are
 ) -> T:
     "`batch` with each tensor replaced by what `fn` returns for it."
     if not callable(fn):
@@ -29,28 +34,31 @@ def map_tensors(
             f"`fn` must be a function, not a {type(fn).__name__}. The order is "
             "`map_tensors(fn, batch)`."
         )
-    result: T = Walk(fn).run(batch)
+    rule = Rule(fn)
+    rule.keeps_cached = False
+    result: T = patterns_of(keep=keep).walk(batch, rule)
     return result
 
-# %% ../nbs/api/02_tree.ipynb #62f90d36
+# %% ../nbs/api/02_tree.ipynb #b67f868b
+def _named(node: Node, path: Path, seen: set[Node] | None) -> Iterator[tuple[str, Tensor]]:
+    if not node.holds or (seen and node in seen):
+        return
+    if seen is not None:
+        seen.add(node)
+    if node.kind is TENSOR:
+        yield ".".join(path), node.value
+    for key, child in node.items():
+        yield from _named(child, extend(path, key), seen)
+
+# %% ../nbs/api/02_tree.ipynb #efcd765f
 def named_tensors(
-    batch: Any,
+    batch: Any,  # A tensor, or any nesting of containers with tensors inside
     *,
     remove_duplicate: bool = True,  # List a tensor that appears twice at its first path only
 ) -> Iterator[tuple[str, Tensor]]:
     "Yield `(path, tensor)` for the tensors in `batch`, as `named_parameters` does for a model."
-    root, seen = outline(batch), set[Node]()
-    if not remove_duplicate:
-        refuse_explosion(root)
-
-    def visit(node: Node, path: Path) -> Iterator[tuple[str, Tensor]]:
-        if not node.holds or node in seen:
-            return
-        if remove_duplicate:
-            seen.add(node)
-        if node.kind is TENSOR:
-            yield ".".join(path), node.value
-        for key, child in node.items():
-            yield from visit(child, extend(path, key))
-
-    return visit(root, ())
+    root = outline(batch, cached=True)
+    if as_flag("remove_duplicate", remove_duplicate):
+        return _named(root, (), set())
+    refuse_explosion(root)
+    return _named(root, (), None)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TypedTensor']
 
-# %% ../nbs/api/04_typed.ipynb #c7c5d5ff
+# %% ../nbs/api/04_typed.ipynb #3a71d07f
 import copy
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -16,82 +16,31 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._objects import slots_of
-from ._torch import MARKS, STORED, admit_to_graphs, alias, call_plainly, subclasses_off
-from ._walk import Walk
-from .cast import decorates, metadata_of
+from ._objects import cached_names, slots_of
+from ._subclasses import COORDINATES, alias, decorates, metadata_of
+from tensorcast._torch import (
+    IS_BUFFER,
+    IS_PARAMETER,
+    TORCH_MARKS,
+    admit_to_graphs,
+    call_plainly,
+    subclasses_off,
+)
+from ._walk import Rule, Walk
 from .errors import TensorcastError
 
-# %% ../nbs/api/04_typed.ipynb #7b4074b4
-def _unheld() -> int:
-    "The reference count of an object that only one local variable holds."
-    fresh = object()
-    return getrefcount(fresh)
-
-
-_UNHELD, _SIZE = _unheld(), torch.Size
-
-
-def _operands(args: Any, kwargs: Any) -> Iterator[Any]:
-    for argument in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(argument, list | tuple):
-            yield from _operands(argument, None)
-        else:
-            yield argument
-
-
-def _metadata(cls: type, args: Any, kwargs: Any) -> dict[str, Any]:
-    "That of the first operand of class `cls`."
-    for operand in _operands(args, kwargs):
-        if type(operand) is cls:
-            return {name: value for name, value in vars(operand).items() if name not in MARKS}
-    return {}
-
-
-def _claim(results: Any, cls: type, metadata: dict[str, Any]) -> None:
-    "Give class and metadata to the plain tensors that only the sequence `results` holds."
-    for result in results:
-        if type(result) is Tensor and getrefcount(result) == _UNHELD + 1:
-            result.__class__ = cls
-            result.__dict__.update(metadata)
-
-
-@lru_cache(maxsize=1024)
-def _has_own_rules(other: Any, cls: Any) -> bool:
-    "Whether an op between a `cls` and an `other` must be left to `other`."
-    if issubclass(other, TypedTensor) or issubclass(cls, other):
-        return False
-    if not issubclass(other, Tensor) or not decorates(other):
-        return True
-    owner = next(base for base in other.__mro__ if "__torch_function__" in vars(base))
-    return owner is not Tensor
-
-
-def _delegate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    "Call `func` with plain tensors in place of the typed ones."
-    originals: dict[int, Tensor] = {}
-
-    def strip(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, TypedTensor):
-            return tensor
-        plain = alias(tensor, Tensor)
-        originals[id(plain)] = tensor
-        return plain
-
-    args, kwargs = Walk(strip).run((args, kwargs or {}))
-    result = func(*args, **kwargs)
-    return originals.get(id(result), result)
-
-# %% ../nbs/api/04_typed.ipynb #458977e5
+# %% ../nbs/api/04_typed.ipynb #fe7edefd
 class TypedTensor(Tensor):
     "A base class for tensors that carry a type and metadata through every op."
+
+    _cached: frozenset[str] = frozenset()  # Its cached properties, which do not pass to results
 
     def __new__(
         cls,
         data: Any,  # A tensor, whose storage is shared, or anything that `as_tensor` takes
-        **metadata: Any,  # Becomes attributes
+        **metadata: Any,  # Attributes of the tensor, which the results of its ops inherit
     ) -> Self:
-        if taken := [name for name in metadata if hasattr(Tensor, name) or name in MARKS]:
+        if taken := [name for name in metadata if hasattr(Tensor, name) or name in _MARKS]:
             raise TensorcastError(
                 f"`{taken[0]}` means something to every tensor, so it cannot be metadata. Choose "
                 "another name, or set it on the data first."
@@ -104,14 +53,15 @@ class TypedTensor(Tensor):
                 "replace. Convert it to a dense tensor first."
             )
         result = cast(Self, alias(data, cls))
-        inherited = {name: value for name, value in metadata_of(data).items() if name not in MARKS}
-        result.__dict__.update(inherited, **metadata)
+        inherited = {name: value for name, value in metadata_of(data).items() if name not in _MARKS}
+        result.__dict__ = inherited | metadata  # A dict of its own is quicker to copy
         return result
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if slots_of(cast(Any, cls)):
             raise TensorcastError(f"a TypedTensor cannot have slots. Remove {cls.__name__}'s.")
+        cls._cached = cached_names(cast(Any, cls))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,35 +69,26 @@ class TypedTensor(Tensor):
             admit_to_graphs(cls)
             with subclasses_off():
                 return func(*args, **(kwargs or {}))
-        if len(types) > 1 and any(_has_own_rules(other, cls) for other in types):
-            result = _delegate(func, args, kwargs)
-        elif kwargs:
-            result = call_plainly(func, types, args, kwargs)
+        if kwargs or len(types) > 1:
+            count = getrefcount(result := _call(cls, func, types, args, kwargs))
         else:
-            result = call_plainly(func, types, args)
-
-        kind = type(result)
-        if kind is Tensor:
-            # Only a tensor that nobody else holds may change class. A holder in C++ counts too.
-            if getrefcount(result) == _UNHELD:
-                result.__class__ = cls
-            elif func in STORED or any(result is operand for operand in _operands(args, kwargs)):
+            count = getrefcount(result := call_plainly(func, types, args))
+        if type(result) is not Tensor:
+            if type(result) is _SIZE or not isinstance(result, (tuple, list)) or not result:
                 return result
-            else:
-                result = alias(result, cls)
-            if not args or type(args[0]) is not cls:
-                result.__dict__ = _metadata(cls, args, kwargs)
-            elif metadata := args[0].__dict__:
-                plain = MARKS.isdisjoint(metadata)
-                result.__dict__ = metadata.copy() if plain else _metadata(cls, args, kwargs)
-        elif (
-            kind is not _SIZE
-            and isinstance(result, (tuple, list))
-            and result
-            and isinstance(result[0], Tensor)
-            and getrefcount(result) == _UNHELD
-        ):
-            _claim(result, cls, _metadata(cls, args, kwargs))
+            return _typed_entries(result, count == _UNHELD, cls, func, args, kwargs)
+        # Only a tensor that nobody else holds may change class. A holder in C++ counts too.
+        if count != _UNHELD:
+            return _typed_alias(result, cls, func, args, kwargs)
+        result.__class__ = cls
+        if args and type(first := args[0]) is cls:
+            own = first.__dict__
+            if not own:
+                return result
+            if IS_PARAMETER not in own and IS_BUFFER not in own and not cls._cached:
+                result.__dict__ = own.copy()
+                return result
+        result.__dict__ = _metadata(cls, args, kwargs)
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -166,3 +107,104 @@ class TypedTensor(Tensor):
         return (
             format(alias(self, Tensor), spec) if self.ndim == 0 else object.__format__(self, spec)
         )
+
+# %% ../nbs/api/04_typed.ipynb #d305fd7c
+# The reference count of an object that only one variable holds, when it is taken in the expression
+# that assigns it. A debugger can only raise a count, so the lower of the two is the true one.
+def _unheld() -> int:
+    return min(2, getrefcount(_fresh := object()))
+
+
+_UNHELD, _SIZE = _unheld(), torch.Size
+
+# %% ../nbs/api/04_typed.ipynb #738e9b4f
+def _operands(args: Any, kwargs: Any) -> Iterator[Any]:
+    for argument in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(argument, list | tuple):
+            yield from _operands(argument, None)
+        else:
+            yield argument
+
+# %% ../nbs/api/04_typed.ipynb #1d2e370c
+_MARKS = TORCH_MARKS | {COORDINATES}
+
+
+def _metadata(cls: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    "That of the first operand of class `cls`."
+    for operand in _operands(args, kwargs):
+        if type(operand) is cls:
+            unshared = _MARKS | cls._cached
+            return {key: value for key, value in vars(operand).items() if key not in unshared}
+    return {}
+
+# %% ../nbs/api/04_typed.ipynb #9c20a744
+_GETTERS = torch.overrides.get_default_nowrap_functions()  # `.grad` and `._base`
+
+
+def _typed_alias(result: Tensor, cls: Any, func: Any, args: Any, kwargs: Any) -> Tensor:
+    "For a result that someone else may hold: itself if it is the caller's, or else a typed alias."
+    if func in _GETTERS or any(result is operand for operand in _operands(args, kwargs)):
+        return result
+    if kwargs and kwargs.get("requires_grad"):  # A new leaf, which an alias would not be
+        typed = alias(result.detach(), cls)
+        call_plainly(Tensor.requires_grad_, (), (typed,))
+    else:
+        typed = alias(result, cls)
+    typed.__dict__ = _metadata(cls, args, kwargs)
+    return typed
+
+# %% ../nbs/api/04_typed.ipynb #e41e97c9
+def _typed_entries(results: Any, unheld: bool, cls: Any, func: Any, args: Any, kwargs: Any) -> Any:
+    "The sequence `results` with its plain tensors typed."
+    if not isinstance(results[0], Tensor):
+        return results
+    entries, metadata, replaced = [], _metadata(cls, args, kwargs), False
+    for index in range(len(results)):
+        # The sequence holds one more reference.
+        alone = getrefcount(entry := results[index]) == _UNHELD + 1
+        if type(entry) is Tensor:
+            if alone and unheld:
+                entry.__class__ = cls
+                entry.__dict__ = metadata.copy()
+            else:
+                entry = _typed_alias(entry, cls, func, args, kwargs)
+                replaced |= entry is not results[index]
+        entries.append(entry)
+    if not replaced:
+        return results
+    return type(results)._make(entries) if hasattr(results, "_make") else type(results)(entries)
+
+# %% ../nbs/api/04_typed.ipynb #eea3866f
+@lru_cache(maxsize=1024)
+def _has_own_rules(other: Any, cls: Any) -> bool:
+    "Whether an op between a `cls` and an `other` must be left to `other`."
+    if issubclass(other, TypedTensor) or issubclass(cls, other):
+        return False
+    if not issubclass(other, Tensor) or not decorates(other):
+        return True
+    owner = next(base for base in other.__mro__ if "__torch_function__" in vars(base))
+    return owner is not Tensor
+
+# %% ../nbs/api/04_typed.ipynb #5529be61
+def _delegate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    "Call `func` with plain tensors in place of the typed ones."
+    originals: dict[int, Tensor] = {}
+
+    def strip(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, TypedTensor):
+            return tensor
+        plain = alias(tensor, Tensor)
+        originals[id(plain)] = tensor
+        return plain
+
+    args, kwargs = Walk().run((args, kwargs or {}), Rule(strip))
+    result = func(*args, **kwargs)
+    return originals.get(id(result), result)
+
+# %% ../nbs/api/04_typed.ipynb #cf14db3e
+def _call(cls: type, func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+    "`func` without this class's handling, but with that of any class that has rules of its own."
+    for other in types:
+        if other is not cls and _has_own_rules(other, cls):
+            return _delegate(func, args, kwargs)
+    return call_plainly(func, types, args, kwargs or {})

@@ -147,6 +147,36 @@ def test_a_state_in_format_1_still_opens():
     assert (stepper.scaler.get_scale(), train(stepper, X[3]).stepped) == (256, True)
 
 
+def test_a_state_in_format_2_opens_in_the_middle_of_its_group():
+    weights, state, after = torch.load(Path(__file__).parent / "stored/stepper_2.pt")
+    stepper = stepper_of("fp16", half_weights=True, accumulate=2)
+    stepper.model.load_state_dict(weights)
+    stepper.load_state_dict(state)
+    assert (state["format"], train(stepper, X[3], 2).stepped) == (2, True)
+    torch.testing.assert_close(stepper.full_state_dict(), after, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("half_weights", [False, True])
+@pytest.mark.parametrize("foreach", [False, True])
+def test_zeroing_an_open_groups_gradients_in_place_is_refused(half_weights, foreach):
+    stepper = stepper_of("bf16", half_weights=half_weights, accumulate=3)
+    stepper.optimizer.defaults["foreach"] = foreach
+    train(stepper, X[0])
+    nn.utils.clip_grad_norm_(stepper.optimizer.param_groups[0]["params"], 0.1)
+    train(stepper, X[1])
+    stepper.optimizer.zero_grad(set_to_none=False)
+    with pytest.raises(TensorcastError, match="Remove the call of `zero_grad`"):
+        train(stepper, X[2])
+
+
+def test_a_scale_that_is_set_in_an_open_group_waits_for_the_next():
+    same, changed = (stepper_of("fp16", accumulate=2, init_scale=256) for _ in range(2))
+    train(same, X[0]), train(changed, X[0])
+    changed.scaler.update(4.0)
+    assert train(changed, X[1]) == train(same, X[1])
+    assert changed.scaler.get_scale() == 4
+
+
 def test_masters_follow_loaded_weights_new_groups_and_old_state():
     model, _, _ = parts(nn.LayerNorm)
     optimizer = torch.optim.Adam(model[3].parameters())

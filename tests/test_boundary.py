@@ -13,7 +13,8 @@ from torch._dynamo.testing import CompileCounter
 from zoo import marked
 
 from tensorcast import DataParallel, TensorcastError, cast_forward, named_tensors, to_dtype
-from tensorcast._traced import TracedCast
+from tensorcast._conversion import Options
+from tensorcast._traced import TracedConversion
 
 HALF, FULL = torch.bfloat16, torch.float32
 Pair = collections.namedtuple("Pair", "x boxes")
@@ -197,10 +198,21 @@ def test_torchscript():
 
 @pytest.mark.parametrize("make", CONTAINERS)
 def test_the_traced_walk_agrees_with_the_traversal(make):
-    x, walk = torch.rand(2), TracedCast(HALF, ("boxes",))
+    x, walk = torch.rand(2), TracedConversion(Options(dtype=HALF), keep_dtype=("boxes",))
     batch = [make(x=x, boxes=torch.rand(2)), x, torch.ones(2, 2).max(0), "name"]
-    result, expected = walk.visit(batch), to_dtype(batch, HALF, keep="boxes")
+    result, expected = walk(batch), to_dtype(batch, HALF, keep="boxes")
     assert (walk.complete, [*map(type, result)]) == (True, [*map(type, batch)])
     torch.testing.assert_close(dict(named_tensors(result)), dict(named_tensors(expected)))
-    walk.visit([marked()])
+    walk([marked()])
     assert not walk.complete
+
+
+@pytest.mark.parametrize("cast_first", [False, True])
+def test_a_compiled_model_takes_a_monai_tensor(cast_first):
+    x = pytest.importorskip("monai.data").MetaTensor(torch.rand(2, 1, 4, 4))
+    model = nn.Conv2d(1, 1, 3)
+    compiled = torch.compile(model, backend="aot_eager")
+    cast_forward(model if cast_first else compiled)
+    result = compiled(x)
+    assert type(result) is torch.Tensor
+    torch.testing.assert_close(result, model.forward(x.as_tensor()))

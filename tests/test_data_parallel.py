@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import pickle
 import threading
 import types
 import warnings
@@ -12,7 +13,8 @@ import torch
 from torch import nn
 from zoo import Holder, Marked, marked
 
-from tensorcast import DataParallel, TensorcastError, Transfer
+from tensorcast import BatchSpec, DataParallel, TensorcastError, Transfer
+from tensorcast._replicas import run_in_threads
 
 TWO, THREE = ["cpu"] * 2, ["cpu"] * 3
 
@@ -293,3 +295,98 @@ def test_a_language_model_and_its_cache():
     result, expected = wrapped(input_ids=ids, labels=ids), model(input_ids=ids, labels=ids)
     torch.testing.assert_close(wrapped.mean(result.loss), expected.loss)
     torch.testing.assert_close([*result.past_key_values], [*expected.past_key_values])
+
+
+def siamese(rows):
+    ids = torch.tensor(rows)[:, None].expand(-1, 7)
+    return [{"ids": ids}, {"ids": -ids}], torch.tensor(rows)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("last", [1, 2])
+def test_the_last_batch_is_read_as_the_earlier_ones_were(last):
+    def forward(sides, y):
+        return sides[0]["ids"] - sides[1]["ids"], [y]
+
+    spec = BatchSpec.from_collate(siamese, [1, 2])
+    output_spec = BatchSpec.from_batch(forward(*siamese([1, 2, 3])))
+    told = pickle.loads(pickle.dumps((spec, output_spec)))
+    for model, sizes in (
+        (parallel(forward), [6, 5, last, 6]),
+        (parallel(forward, spec=told[0], output_spec=told[1]), [last, 4]),
+    ):
+        for size in sizes:
+            batch = siamese(list(range(size)))
+            torch.testing.assert_close(model(*batch), forward(*batch))
+
+
+def test_without_an_earlier_batch_a_guess_warns():
+    with pytest.warns(UserWarning, match="guessed that `0` holds samples"):
+        parallel(lambda sides, y: y)(*siamese([1, 2]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_memory_holds_only_for_the_same_structure():
+    model = parallel(lambda batch: torch.tensor([len(batch)]))
+    assert model([torch.ones(2 + n, 3) for n in range(5)]).tolist() == [3, 2]
+    assert model([torch.ones(3, 3)] * 3).tolist() == [2, 1]
+    assert model([torch.ones(4, 3), torch.ones(4)]).tolist() == [2, 2]
+
+
+def test_a_recurrent_state():
+    gru = nn.GRU(3, 5, 2, batch_first=True)
+    model, x = DataParallel(gru, TWO), torch.rand(7, 9, 3)
+    for size in (6, 4):
+        with pytest.warns(UserWarning, match=r'dims={"\^1": 1}'):
+            model(x[:size])
+    spec = BatchSpec.from_batch(gru(x), dims={"^1": 1})
+    with warnings.catch_warnings(action="error"):
+        torch.testing.assert_close(DataParallel(gru, TWO, output_spec=spec)(x[:4]), gru(x[:4]))
+        for size in (7, 6, 4, 2, 1):  # Unequal shards show where the samples are
+            torch.testing.assert_close(model(x[:size]), gru(x[:size]))
+    with pytest.raises(TensorcastError, match="by the spec the parts have"):
+        parallel(lambda x: x[:1], output_spec=BatchSpec.from_batch(x))(x)
+
+
+def test_a_spec_from_a_loader_fits_keyword_arguments():
+    def collate(rows):
+        return collections.UserDict(ids=torch.tensor([rows] * 3), weights=torch.ones(4))
+
+    model = parallel(
+        lambda ids, weights: ids[0] * len(weights), spec=BatchSpec.from_collate(collate, [1])
+    )
+    assert model(**collate([1, 2, 3])).tolist() == [4, 8, 12]
+    with pytest.raises(TensorcastError, match="a spec replaces"):
+        parallel(max, spec=model.spec, shared="weights")
+
+
+@pytest.mark.filterwarnings("ignore:tensorcast.*lost with the replica")
+def test_hooks_that_replicas_install_stay_on_them():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(
+        vocab_size=9, hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8
+    )
+    model, ids = transformers.BertModel(config).eval(), torch.randint(9, (8, 5))
+    wrapped = DataParallel(model, TWO)
+    results = [wrapped(input_ids=ids, output_hidden_states=True).hidden_states for _ in "12"]
+    expected = model(input_ids=ids, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(results, [expected] * 2)
+
+
+def test_each_thread_takes_the_callers_streams_and_its_own_device(monkeypatch):
+    local, gpus = threading.local(), [torch.device("cuda", index) for index in range(3)]
+
+    def set_stream(stream):
+        local.streams, local.index = {*getattr(local, "streams", ()), stream}, stream[1]
+
+    for name, function in {
+        "current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "current_stream": lambda device: (threading.current_thread().name, device.index),
+        "set_stream": set_stream,
+        "set_device_index": lambda index: setattr(local, "index", index),
+    }.items():
+        monkeypatch.setattr(torch.accelerator, name, function)
+    devices, caller = [*gpus[:2], torch.device("cpu")], threading.current_thread().name
+    seen = run_in_threads(lambda index: (local.streams, local.index), devices, gpus[2:])
+    assert [streams for streams, _ in seen] == [{(caller, index) for index in range(3)}] * 3
+    assert [index for _, index in seen[:2]] == [0, 1]

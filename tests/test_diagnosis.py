@@ -3,7 +3,10 @@
 import contextlib
 import copy
 import functools
+import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -139,3 +142,27 @@ def test_mistakes():
 def test_a_step_that_calls_a_part_of_the_model():
     report = diagnose(Net(), batch(Marked), step=lambda model, data: model.body(data[0]).sum())
     assert report.subclasses == {"body(0)": Marked}
+
+
+NOISY_STEP = """
+import os, torch, tensorcast
+
+def step(model, batch):
+    print("step")
+    os.write(2, b"step\\n")  # As a C++ extension would
+    return model(batch).sum()
+
+report = tensorcast.diagnose(torch.nn.Linear(3, 1), torch.ones(2, 3), step=step, seconds=0)
+assert report.given.allocated > 0
+assert "KINETO_LOG_LEVEL" not in os.environ
+"""
+
+
+def test_only_the_step_prints():
+    # The profiler reads its log level once in a process, and writes past `sys.stderr`.
+    env = {name: value for name, value in os.environ.items() if name != "KINETO_LOG_LEVEL"}
+    command = [sys.executable, "-W", "ignore", "-c", NOISY_STEP]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert set(done.stdout.split()) == {"step"}
+    assert done.stderr == done.stdout

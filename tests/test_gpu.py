@@ -7,6 +7,9 @@ import collections
 import contextlib
 import copy
 import itertools
+import subprocess
+import sys
+import warnings
 
 import pytest
 import torch
@@ -16,18 +19,20 @@ from torch.utils.data import DataLoader
 from benchmarks.batches import collate_detection, detection_sample
 from tensorcast import (
     AmpStepper,
+    Collector,
     DataParallel,
     DeviceLoader,
     DistributedDataParallel,
     Transfer,
     TypedTensor,
+    _replicas,
     describe,
     diagnose,
-    loader,
     named_tensors,
     pack,
     to_device,
 )
+from tensorcast._streams import SideStream, side_stream
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.cuda.is_available()
@@ -97,16 +102,20 @@ def test_the_loader_gives_the_originals_values(workers, kind):
     torch.testing.assert_close(to_device(kept, "cpu"), list(original), rtol=0, atol=0)
 
 
+def stall_copies():
+    if CUDA:
+        with side_stream(torch.device(DEVICE)).stream:
+            stall(200_000_000)
+
+
 def corrupt_batches(slow):
     """How many of 40 checksums are wrong, when the consumer or the copy is the slow one."""
     size = 1 << 20 if CUDA else 16
-    source = ([torch.full((size,), index) for _ in range(3)] for index in range(1, 41))
-    batches, sums = DeviceLoader(source, DEVICE), []
-    iterator = iter(batches)
+    source = [[torch.full((size,), index) for _ in range(3)] for index in range(1, 41)]
+    iterator, sums = iter(DeviceLoader(source, DEVICE)), []
     for _ in range(40):
-        if CUDA and slow == "copy":
-            with batches._side.stream:
-                stall(200_000_000)
+        if slow == "copy":
+            stall_copies()
         batch = next(iterator)
         if slow == "consumer":
             stall(200_000_000)
@@ -119,25 +128,125 @@ def test_no_race(slow):
     assert corrupt_batches(slow) == 0
 
 
-def only_wait(self, packed, copied):
+def only_wait(self, copied, tensors):
     torch.accelerator.current_stream(self.device).wait_event(copied)
 
 
-def only_record(self, packed, copied):
-    packed.buffer.record_stream(torch.accelerator.current_stream(self.device))
+def only_record(self, copied, tensors):
+    for tensor in tensors:
+        tensor.record_stream(torch.accelerator.current_stream(self.device))
 
 
 @needs_cuda
-@pytest.mark.parametrize(("slow", "finish"), [("consumer", only_wait), ("copy", only_record)])
-def test_the_race_test_fails_without_each_safeguard(monkeypatch, slow, finish):
-    monkeypatch.setattr(loader._SideStream, "finish", finish)
+@pytest.mark.parametrize(("slow", "hand"), [("consumer", only_wait), ("copy", only_record)])
+def test_the_race_test_fails_without_each_safeguard(monkeypatch, slow, hand):
+    monkeypatch.setattr(SideStream, "hand_to_consumer", hand)
     assert corrupt_batches(slow) > 0
 
 
-def test_a_refilled_pinned_buffer_is_copied_before_it_changes():
+def refilled_means():
     buffer = torch.empty(1 << 22, pin_memory=CUDA)
-    batches = DeviceLoader((buffer.fill_(index) for index in range(10)), DEVICE)
-    assert [x.mean().item() for x in batches] == list(range(10))
+
+    def refill():
+        for index in range(10):
+            buffer.fill_(index)
+            stall_copies()  # So the copy is still to come when the next batch is asked for
+            yield buffer
+
+    return [mean.item() for mean in [x.mean() for x in DeviceLoader(refill(), DEVICE)]]
+
+
+def test_a_refilled_pinned_buffer_is_copied_before_it_changes():
+    assert refilled_means() == list(range(10))
+
+
+@needs_cuda
+def test_the_refill_test_fails_without_its_safeguard(monkeypatch):
+    monkeypatch.setattr(SideStream, "wait_on_host", lambda self, copied: None)
+    assert refilled_means() != list(range(10))
+
+
+@needs_cuda
+@pytest.mark.parametrize("workers", [0, 1])
+def test_keeping_the_labels_does_not_keep_the_images(workers):
+    original = DataLoader([(torch.ones(3, 256, 256), 1)] * 64, 4, num_workers=workers)
+    before = torch.cuda.memory_allocated()
+    labels = [y for _, y in DeviceLoader(original, DEVICE)]
+    assert torch.cuda.memory_allocated() - before <= len(labels) * 65_536
+
+
+class OwnPinning:
+    def __init__(self, rows):
+        self.x, self.calls = torch.stack(rows), 0
+
+    def pin_memory(self):
+        self.x, self.calls = self.x.pin_memory(), self.calls + 1
+        return self
+
+
+@needs_cuda
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pinning_as_the_stock_loader_does(workers):
+    class Looks(Transfer):
+        def on_before_batch_transfer(self, batch):
+            assert all(x.is_pinned() for x in batch.values())
+            return batch
+
+    options = {"num_workers": workers, "pin_memory": True}
+    original = DataLoader([{"x": torch.ones(9), "n": 1}] * 4, 2, **options)
+    for kind in (Transfer, Looks):
+        assert all(
+            b["n"].is_pinned() for b in DeviceLoader(original, kind(DEVICE, keep_device="n"))
+        )
+    own = DataLoader([torch.ones(9)] * 4, 2, collate_fn=OwnPinning, **options)
+    assert [(b.calls, b.x.is_cuda) for b in DeviceLoader(own, DEVICE)] == [(1, True)] * 2
+
+
+def test_the_pass_goes_on_after_an_error():
+    batches, seen = iter(DeviceLoader(DataLoader([1, None, 3], num_workers=1), DEVICE)), []
+    for _ in range(3):
+        with contextlib.suppress(TypeError):
+            seen.append(next(batches).item())
+    assert seen == [1, 3]
+
+
+def test_accelerates_loader_is_not_read_ahead():
+    accelerator = pytest.importorskip("accelerate").Accelerator()
+    batches = DeviceLoader(accelerator.prepare(DataLoader(torch.arange(5), 2)), DEVICE)
+    assert [accelerator.gradient_state.end_of_dataloader for _ in batches] == [False, False, True]
+
+
+def in_a_new_process(program):
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@needs_cuda
+def test_a_process_that_named_a_gpu_can_still_fork():
+    in_a_new_process("""
+import os, torch, tensorcast
+tensorcast.Transfer("auto"), tensorcast.Transfer(0)
+if not os.fork():
+    os._exit(int(torch.ones(1, device=0).item()) - 1)
+assert os.wait()[1] == 0
+""")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_loader_for_the_second_gpu_leaves_the_first_alone():
+    in_a_new_process("""
+import torch, tensorcast
+for workers in (0, 1):
+    loader = torch.utils.data.DataLoader(torch.ones(8, 9), 2, num_workers=workers, pin_memory=True)
+    assert len(list(tensorcast.DeviceLoader(loader, "cuda:1"))) == 4
+assert not torch._C._cuda_hasPrimaryContext(0)
+""")
+
+
+def test_a_cast_on_the_way_gives_the_same_values_pinned_or_not():
+    x = torch.rand(1 << 16, dtype=torch.float64)
+    for source in (x, x.pin_memory() if CUDA else x):
+        assert torch.equal(Transfer(DEVICE, dtype="fp32")(source).cpu(), x.float())
 
 
 def network():
@@ -184,6 +293,69 @@ def test_data_parallel(second):
     torch.testing.assert_close(result, gradients(model, model, x.to(DEVICE)), rtol=1e-3, atol=1e-3)
 
 
+def unfinished_batches(second):
+    """How many results are wrong when the batch is still being written on a side stream."""
+    model, wrong = DataParallel(nn.Identity(), [DEVICE, second]), 0
+    with torch.cuda.stream(torch.cuda.Stream()) if CUDA else contextlib.nullcontext():
+        for index in range(1, 11):
+            x = torch.zeros(2, 1 << 10, device=DEVICE)
+            stall(200_000_000)
+            wrong += model(x.fill_(index)).min().item() != index
+    return wrong
+
+
+@pytest.mark.parametrize("second", ["cpu", "cuda:1"])
+def test_a_replica_waits_for_the_callers_stream(second):
+    if second == "cuda:1" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert unfinished_batches(second) == 0
+
+
+@needs_cuda
+def test_the_replicas_race_test_fails_without_its_safeguard(monkeypatch):
+    monkeypatch.setattr(_replicas, "_streams_on", lambda devices: {})
+    assert unfinished_batches("cpu") > 0
+
+
+@needs_cuda
+@pytest.mark.parametrize("half_weights", [False, True])
+def test_the_host_waits_once_for_each_update(half_weights):
+    model, x = network(), torch.randn(4, 3, 4, 4, device=DEVICE)
+    optimizer, weight = torch.optim.SGD(model.parameters()), torch.tensor(4, device=DEVICE)
+    options = {"half_weights": half_weights, "accumulate": 2, "clip_norm": 1, "init_scale": 64}
+    stepper = AmpStepper(model, optimizer, "fp16", **options)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            for _ in range(6):
+                with stepper.autocast():
+                    loss = model(x).float().square().mean()
+                stepper.step(loss, weight)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing CUDA operation" in str(each.message) for each in seen) == 3
+
+
+def test_a_collector_keeps_no_device_memory():
+    collector, before = Collector(), torch.cuda.memory_allocated() if CUDA else 0
+    for index in (1, 0):
+        stall()
+        collector.add(torch.zeros(1, 1 << 16, device=DEVICE).add_(index), ids=[index])
+    assert (torch.cuda.memory_allocated() if CUDA else 0) == before
+    assert collector.result()[:, -1].tolist() == [0, 1]
+
+
+def test_accelerates_loader_with_a_transfer():
+    accelerator = pytest.importorskip("accelerate").Accelerator()
+    from tensorcast.accelerate import prepare_loader
+
+    data = [{"x": torch.full((1 << 15,), index), "n": index} for index in range(5)]
+    original = DataLoader(data, 2, num_workers=1, pin_memory=CUDA)
+    batches = list(prepare_loader(accelerator, original, Transfer(keep_device="n")))
+    assert {(b["x"].is_cuda, b["n"].is_cpu) for b in batches} == {(CUDA, True)}
+    assert torch.cat([b["x"][:, -1] for b in batches]).tolist() == [0, 1, 2, 3, 4]
+
+
 def test_one_rank_of_ddp():
     class Lengths(nn.Sequential):
         def forward(self, x, lengths):
@@ -198,7 +370,7 @@ def test_one_rank_of_ddp():
         model, x = Lengths(network()), torch.randn(4, 3, 4, 4)
         alone = copy.deepcopy(model[0])
         transfer = Transfer(keep_device="lengths")
-        ddp = DistributedDataParallel(model, transfer=transfer, device_ids=[0] if CUDA else None)
+        ddp = DistributedDataParallel(model, [0] if CUDA else None, transfer=transfer)
         result = gradients(lambda x: ddp(Image(x), lengths=torch.ones(4)), model, x)
         torch.testing.assert_close(result, gradients(alone, alone, x.to(DEVICE)))
 

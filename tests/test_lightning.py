@@ -1,20 +1,25 @@
 """TransferMixin in a real Trainer. As a script, this is one rank of the DDP test."""
 
 import dataclasses
+import functools
+import pickle
 import sys
+import warnings
 
 import lightning
 import pytest
+import pytorch_lightning
 import torch
 from launch import torchrun
 from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 
-from tensorcast import DeviceLoader, TensorcastError, Transfer
+from tensorcast import BatchSpec, DeviceLoader, TensorcastError, Transfer
 from tensorcast.lightning import TransferMixin, TransferPrecision
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|overridden|logging interval)")
+PACKAGES = pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +40,8 @@ def loader():
     return DataLoader(range(10), 4, collate_fn=collate)
 
 
-def fit(module, data=None, **options):
-    trainer = lightning.Trainer(
+def fit(module, data=None, package=lightning, **options):
+    trainer = package.Trainer(
         accelerator="cpu",
         max_epochs=1,
         logger=False,
@@ -181,6 +186,145 @@ def test_batches_that_a_device_loader_has_prepared():
     assert module.seen == set()
     with pytest.raises(TensorcastError, match="must be"):
         TransferPrecision("bf16-mixed")
+
+
+def classes_of(package):
+    class Root(package.LightningModule):
+        training_step, validation_step = Base.training_step, Base.validation_step
+        configure_optimizers = Base.configure_optimizers
+
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = nn.Linear(1, 1), set()
+
+    class Bare(TransferMixin, Root):
+        transfer = Transfer(dtype="fp64")
+
+    class Source(package.LightningDataModule):
+        train_dataloader = val_dataloader = staticmethod(loader)
+
+    return Root, Bare, Source
+
+
+def watch(self, batch, dataloader_idx):
+    self.calls.append(type(batch.images[0]))
+    return batch
+
+
+def wrap(hook):
+    @functools.wraps(hook)
+    def wrapper(*args):
+        (args[0] if len(args) == 3 else hook.owner).calls.append(type(args[-2].images[0]))
+        return hook(*args)
+
+    return wrapper
+
+
+def wrap_on_the_object(module, name):
+    hook = getattr(module, name)
+    hook.owner = module
+    setattr(module, name, wrap(hook))
+
+
+PATCHES = {
+    "class": lambda module, name: setattr(type(module), name, watch),
+    "base": lambda module, name: setattr(type(module).__bases__[1], name, watch),
+    "object": lambda module, name: setattr(module, name, functools.partial(watch, module)),
+    "around the class's": lambda m, name: setattr(type(m), name, wrap(getattr(type(m), name))),
+    "around the object's": wrap_on_the_object,
+}
+
+
+@pytest.mark.parametrize("name", ["on_before_batch_transfer", "on_after_batch_transfer"])
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_hook_added_later_runs_once_as_a_step(patch, name):
+    module = classes_of(lightning)[1]().double()
+    module.calls = []
+    PATCHES[patch](module, name)
+    fit(module)
+    assert module.calls == [tv_tensors.Image] * 6
+    assert module.seen == {("step", torch.Tensor, torch.float64)}
+
+
+def test_a_hook_added_during_a_run_and_one_that_is_put_back():
+    class Patches(lightning.Callback):
+        def on_train_batch_end(self, *args):
+            cls.on_after_batch_transfer = watch
+
+    cls = type("Child", (Module,), {})
+    module, original = cls(), cls.on_after_batch_transfer
+    module.calls = []
+    fit(module, callbacks=[Patches()], limit_val_batches=0)
+    assert (len(module.calls), ("step", tv_tensors.Image, torch.float32) in module.seen) == (
+        2,
+        False,
+    )
+    cls.on_after_batch_transfer, module = original, cls()
+    check(module, fit(module))
+
+
+@PACKAGES
+@pytest.mark.parametrize("mixed", [False, True])
+def test_no_warning_of_overrides_that_the_user_did_not_make(package, mixed):
+    _, bare, source = classes_of(package)
+    module, data = bare().double(), type("Data", (TransferMixin,) * mixed + (source,), {})()
+    package.trainer.connectors.data_connector.warning_cache.clear()
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        fit(module, data, package)
+    assert [w.message for w in seen if "overridden" in str(w.message)] == []
+    assert module.seen == {("step", torch.Tensor, torch.float64)}
+
+
+@PACKAGES
+def test_the_plugin_in_both_packages(package):
+    module = classes_of(package)[1]()
+    module.transfer = Transfer()
+    plugin = TransferPrecision("bf16-true")
+    trainer = fit(module, None, package, plugins=plugin, gradient_clip_val=1)
+    assert module.seen == {("step", torch.Tensor, torch.bfloat16)}
+    assert trainer.callback_metrics["mean"].item() == pytest.approx(4.5)
+
+
+class Scriptable(TransferMixin, lightning.LightningModule):
+    def forward(self, x):
+        return x + 1
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch * 2
+
+
+def test_the_module_outside_a_trainer():
+    module = pickle.loads(pickle.dumps(Scriptable()))
+    assert module.to_torchscript()(torch.ones(1)).item() == 2
+    assert torch.compile(module, backend="eager", fullgraph=True)(torch.ones(1)).item() == 2
+    assert Transfer(hooks=module)(torch.ones(1)).item() == 2
+
+
+@pytest.mark.parametrize("with_spec", [False, True])
+def test_an_ambiguous_last_batch_is_weighted_rightly(with_spec):
+    def views(rows):
+        return [torch.tensor(rows, dtype=torch.float32)[:, None].expand(-1, 5)] * 4
+
+    class Counts(TransferMixin, lightning.LightningModule):
+        spec = "a spectrogram"
+
+        def validation_step(self, batch):
+            self.log("mean", batch["views"][0].mean())
+
+    def collate(rows):
+        return (
+            {"views": views(rows), "n": torch.tensor(rows)}
+            if not with_spec
+            else {"views": views(rows)}
+        )
+
+    module, batches = Counts(), DataLoader(range(10), 6, collate_fn=collate)
+    if with_spec:
+        module.spec = BatchSpec.from_loader(batches)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "tensorcast")
+        trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+        assert trainer.validate(module, batches, verbose=False) == [{"mean": pytest.approx(4.5)}]
 
 
 def test_two_processes():

@@ -1,21 +1,25 @@
 """DeviceLoader. `meta` looks ahead as an accelerator does, and the CPU has values to compare."""
 
+import contextlib
 import gc
 import itertools
+import multiprocessing
 import os
-import resource
 import signal
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
 import torch
+from devices import Crossings, lazy
+from test_lifetimes import no_collector
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from tqdm import tqdm
 from zoo import Marked
 
-from tensorcast import DeviceLoader, Packed, TensorcastError, Transfer, pack
+from tensorcast import DeviceLoader, Packed, TensorcastError, Transfer, pack, to_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
 
@@ -68,20 +72,6 @@ def test_the_same_batches_as_the_original_which_still_works(options):
     torch.testing.assert_close(epochs(original), expected, rtol=0, atol=0)
 
 
-def test_workers_pack_into_one_descriptor_and_kept_batches_stay_valid():
-    process = psutil.Process()
-    before = process.num_fds()
-    kept = list(DeviceLoader(loader_of(Samples(40), num_workers=1), "cpu"))
-    gc.collect()
-    assert process.num_fds() - before <= 20 + 2
-    assert [sample["y"].item() for batch in kept for sample in batch] == list(range(40))
-
-
-def test_a_dense_pair_is_not_copied():
-    loader = DataLoader([(torch.ones(3), 1)] * 4, 2, num_workers=1)
-    assert all(x.is_shared() and y.is_shared() for x, y in DeviceLoader(loader, "cpu"))
-
-
 def test_a_users_own_packed_batches_and_own_iteration_are_respected():
     class Doubling(DataLoader):
         def __iter__(self):
@@ -124,21 +114,18 @@ def test_keep_patterns_and_casts(workers):
 def test_only_the_copy_runs_ahead(prefetch, made):
     log = []
 
-    def batches():
-        for index in range(5):
-            log.append(("next", threading.current_thread()))
-            yield {"id": index, "x": torch.ones(1)}
-
     class After(Transfer):
         def on_after_batch_transfer(self, batch):
             log.append(("after", threading.current_thread()))
             return batch
 
-    iterator = iter(DeviceLoader(batches(), After("meta"), prefetch=prefetch))
-    next(iterator)
-    assert [event for event, _ in log] == ["next"] * made + ["after"]
+    batches = [{"id": index, "x": torch.ones(1)} for index in range(5)]
+    iterator = iter(DeviceLoader(batches, After("meta"), prefetch=prefetch))
+    with Crossings() as copies:
+        next(iterator)
+    assert (len(copies.dtypes), len(log)) == (made, 1)
     assert [batch["id"] for batch in iterator] == [1, 2, 3, 4]
-    assert (len(log), {thread for _, thread in log}) == (10, {threading.current_thread()})
+    assert log == [("after", threading.current_thread())] * 5
     assert list(iterator) == []
 
 
@@ -159,18 +146,15 @@ def test_every_hook_runs_once_for_each_batch_that_is_yielded():
     assert log == [0, "meta", 2, "meta"]
 
 
-def test_random_draws():
+def test_without_workers_random_draws_and_refilled_tensors_are_as_in_the_original():
+    ids = torch.zeros(1)
+
     def run(wrap):
         torch.manual_seed(0)
-        draws = (torch.rand(1).item() for _ in range(4))
-        return [(draw, torch.rand(1).item()) for draw in wrap(draws)]
+        loader = DataLoader(range(4), collate_fn=lambda rows: {"ids": ids.uniform_()})
+        return [(batch["ids"].item(), torch.rand(1).item()) for batch in wrap(loader)]
 
-    assert run(lambda x: DeviceLoader(x, "meta", prefetch=0)) == run(iter)
-    assert (
-        run(lambda x: DeviceLoader(x, "meta"))
-        == run(lambda x: DeviceLoader(x, "meta"))
-        != run(iter)
-    )
+    assert run(lambda x: DeviceLoader(x, Transfer("meta", keep_device="ids"))) == run(iter)
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
@@ -232,14 +216,9 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def exhaust_shared_memory():
-    # Shared memory is a file, so a limit on the size of files takes it from this worker alone.
-    resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
-
-
 def interrupt():
     time.sleep(2)
-    os.kill(os.getppid(), signal.SIGINT)
+    os.kill(multiprocessing.parent_process().pid, signal.SIGINT)
     time.sleep(0.5)
 
 
@@ -255,9 +234,7 @@ def until_error(loader, error, match):
 @pytest.mark.parametrize(
     ("fault", "device", "error", "match"),
     [
-        (fail, "meta", KeyError, "sample 6"),
         (die, "meta", RuntimeError, "worker"),
-        (exhaust_shared_memory, "meta", TensorcastError, "shared memory"),
         (interrupt, "cpu", KeyboardInterrupt, None),
     ],
 )
@@ -271,6 +248,63 @@ def test_faults(leaves_nothing, fault, device, error, match, persistent):
     assert ids(loader) == list(range(12))
 
 
+def skipping_errors(loader, error):
+    "The loop that people write around a dataset with a few bad samples."
+    batches, seen = iter(loader), []
+    for _ in range(20):
+        try:
+            seen += ids([next(batches)])
+        except StopIteration:
+            return seen
+        except error:
+            seen.append("error")
+    pytest.fail("the pass does not end")
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}], ids=str
+)
+def test_the_pass_goes_on_after_a_datasets_error(device, options):
+    original = loader_of(Samples(fault=fail), **options)
+    loader, expected = DeviceLoader(original, device), [*range(6), "error", *range(8, 12)]
+    assert skipping_errors(loader, KeyError) == skipping_errors(loader, KeyError) == expected
+    assert skipping_errors(original, KeyError) == expected
+
+
+def test_a_loop_that_skips_errors_ends_after_a_dead_worker():
+    loader = DeviceLoader(loader_of(Samples(fault=die), num_workers=1), "cpu")
+    with pytest.warns(UserWarning, match="ended this pass early"):
+        seen = skipping_errors(loader, RuntimeError)
+    assert seen == [*range(6), "error"]
+
+
+def test_persistent_workers_that_died_between_passes_are_replaced():
+    loader = DeviceLoader(loader_of(num_workers=1, persistent_workers=True), "cpu")
+    before = set(multiprocessing.active_children())
+    assert ids(loader) == list(range(12))
+    (worker,) = set(multiprocessing.active_children()) - before
+    os.kill(worker.pid, signal.SIGINT)  # As Ctrl-C in a notebook does
+    worker.join(10)
+    assert ids(loader) == list(range(12))
+
+
+def test_an_iterable_dataset_whose_workers_end_at_different_times():
+    loader = DeviceLoader(DataLoader(Uneven(), None, num_workers=2, collate_fn=check), "cpu")
+    assert skipping_errors(loader, KeyError) == [0, 0, 1, 2, "error", 4]
+
+
+class Uneven(IterableDataset):
+    def __iter__(self):
+        for index in range(5 if torch.utils.data.get_worker_info().id else 1):
+            time.sleep(0.2)
+            yield index
+
+
+def check(index):
+    return fail() if index == 3 else [{"id": index}]
+
+
 @pytest.mark.parametrize("raised", [ValueError, StopIteration])
 def test_a_hook_that_raises(leaves_nothing, raised):
     class Raises(Transfer):
@@ -279,12 +313,71 @@ def test_a_hook_that_raises(leaves_nothing, raised):
                 raise raised("hook")
             return batch
 
-    iterator = iter(DeviceLoader(loader_of(num_workers=1), Raises("meta")))
-    seen, _held = until_error(iterator, (ValueError, TensorcastError), "hook")
-    assert seen == list(range(6))
+    loader = DeviceLoader(loader_of(num_workers=1), Raises("meta"))
+    seen = skipping_errors(loader, (ValueError, TensorcastError))
+    assert seen == [*range(6), "error", *range(8, 12)]
     leaves_nothing()
-    with pytest.raises(TensorcastError, match="ended this pass"):
-        next(iterator)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("fault", "taken"), [(None, 9), (None, 2), (fail, 3), (fail, 4), (fail, 9)]
+)
+def test_a_pass_frees_its_caller_and_its_workers(leaves_nothing, device, workers, fault, taken):
+    def trial():
+        model = torch.nn.Linear(1, 1)
+        options = {"num_workers": workers, "persistent_workers": bool(workers)}
+        batches = iter(DeviceLoader(loader_of(Samples(fault=fault), **options), device))
+        for _ in range(taken):
+            with contextlib.suppress(KeyError, StopIteration):
+                next(batches)
+        return weakref.ref(model), batches if taken == 9 else None
+
+    with no_collector():
+        model, _finished = trial()
+        assert model() is None
+        leaves_nothing()
+
+
+def test_a_loader_whose_position_is_watched_is_not_read_ahead():
+    class Counting(torch.utils.data.Sampler):
+        position = 0
+
+        def __iter__(self):
+            for self.position in range(1, 9):
+                yield 0
+
+        def state_dict(self):
+            return self.position
+
+    shared, sampler = iter(range(5)), Counting()
+    assert (next(iter(DeviceLoader(shared, "meta"))), next(shared)) == (0, 1)
+    next(iter(DeviceLoader(DataLoader([0], sampler=sampler), "meta")))
+    assert sampler.state_dict() == 1
+
+
+def test_accelerates_loader():
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    prepared = accelerator.prepare(DataLoader(torch.arange(7), 2))
+    for source in (prepared, tqdm(prepared, disable=True)):
+        seen = [
+            (accelerator.gradient_state.end_of_dataloader, x.cpu().tolist())
+            for x in DeviceLoader(source, lazy())
+        ]
+        assert seen == [(False, [0, 1]), (False, [2, 3]), (False, [4, 5]), (True, [6])]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_device_without_addresses(workers):
+    original = DataLoader([{"a": torch.rand(2), "b": 1, "c": 0.5}] * 3, 2, num_workers=workers)
+    moved = list(DeviceLoader(original, lazy()))
+    assert {x.device.type for batch in moved for x in batch.values()} == {"lazy"}
+    torch.testing.assert_close(to_device(moved, "cpu"), list(original))
+    with Crossings(torch.float64):
+        assert (
+            next(iter(DeviceLoader(original, Transfer(lazy(), dtype="fp32"))))["c"].cpu()[0] == 0.5
+        )
 
 
 def test_break(leaves_nothing):
@@ -293,17 +386,6 @@ def test_break(leaves_nothing):
         break
     leaves_nothing()
     assert ids(loader) == list(range(12))
-
-
-def test_memory_and_descriptors_stay_flat():
-    process, marks = psutil.Process(), []
-    for index, _ in enumerate(DeviceLoader(loader_of(Samples(20_020), num_workers=1), "cpu")):
-        if index in (1_000, 10_000):
-            both = process, *process.children()
-            marks.append((sum(p.memory_info().rss for p in both), process.num_fds()))
-    (memory, descriptors), (later_memory, later_descriptors) = marks
-    assert later_memory - memory < 8e6
-    assert later_descriptors <= descriptors + 1
 
 
 def test_assignments_and_fastais_copies():

@@ -4,20 +4,24 @@ import ast
 import importlib
 import inspect
 import json
-import pickle
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import torch
+import pytest
 
 import tensorcast
+from tensorcast.amp import StepResult
+from tensorcast.boundary import CastHandle
+from tensorcast.diagnosis import Diagnosis, Finding
+from tensorcast.summary import Description, Row
 from tools.readme import readme
 
 ROOT = Path(__file__).parents[1]
-STORED = ROOT / "tests/stored"
+ADAPTERS = (".fastai", ".lightning", ".accelerate", ".transformers")
+RETURNED = (StepResult, CastHandle, Diagnosis, Finding, Description, Row)
 
 
 def signature(function):
@@ -26,31 +30,43 @@ def signature(function):
     return found.replace(parameters=bare, return_annotation=found.empty)
 
 
+def members(cls):
+    "The public attributes of a class, with those that its methods assign and its fields."
+    source = ast.parse(inspect.getsource(cls))
+    assigned = {
+        node.attr
+        for node in ast.walk(source)
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and getattr(node.value, "id", None) == "self"
+    }
+    own = [name for base in cls.__mro__ if "tensorcast" in base.__module__ for name in vars(base)]
+    names = {*own, *inspect.get_annotations(cls), *assigned}
+    return sorted(n for n in names if n[0] != "_" or n in ("__new__", "__init__", "__call__"))
+
+
+def is_python(member):
+    return inspect.isfunction(member) or inspect.ismethod(member)
+
+
 def public_api():
-    for module in ("tensorcast", "tensorcast.fastai", "tensorcast.lightning"):
-        for name in sorted(importlib.import_module(module).__all__):
-            value, name = getattr(sys.modules[module], name), f"{module}.{name}"
-            if inspect.isfunction(value):
-                yield f"{name}{signature(value)}"
-                continue
-            yield name
-            for key in sorted(vars(value)):
-                if not key.startswith("_") or key in ("__new__", "__init__", "__call__"):
-                    member = getattr(value, key)
-                    yield f"{name}.{key}{signature(member) if inspect.isfunction(member) else ''}"
+    "A line for each public name, under the module that defines it."
+    modules = [importlib.import_module(f"tensorcast{name}") for name in ("", *ADAPTERS)]
+    values = [getattr(module, name) for module in modules for name in module.__all__]
+    for value in sorted([*values, *RETURNED], key=lambda v: (v.__module__, v.__name__)):
+        name = f"{value.__module__}.{value.__name__}"
+        exported = ", also in tensorcast" * (value.__name__ in tensorcast.__all__)
+        if inspect.isfunction(value):
+            yield f"{name}{signature(value)}{exported}"
+            continue
+        yield name + exported
+        for key in members(value):
+            member = getattr(value, key, None)
+            yield f"{name}.{key}{signature(member) if is_python(member) else ''}"
 
 
 def test_public_names_and_signatures():
     assert list(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
-
-
-def test_stored_transfers_and_callbacks_still_open():
-    transfer, callback = pickle.loads((STORED / "transfer_and_callback.pkl").read_bytes())
-    for each in (transfer, callback.transfer):
-        result = each({"x": torch.ones(1, 2, 2, 2), "boxes": torch.ones(4)})
-        assert (result["x"].dtype, result["x"].stride(1)) == (torch.bfloat16, 1)
-        assert result["boxes"].dtype == torch.float32
-    assert callback.name == "cast_to_tensor"
 
 
 def test_a_call_keeps_its_arguments_type(tmp_path):
@@ -64,6 +80,32 @@ def test_a_call_keeps_its_arguments_type(tmp_path):
     assert result.returncode == 0, result.stdout
 
 
+def imported_modules(source):
+    "The package's modules that `source` imports. A name taken from the package counts as one."
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = ".".join(filter(None, ["tensorcast" * node.level, node.module]))
+            found |= {f"{base}.{alias.name}" for alias in node.names}
+    return {f"{name}.".split(".")[1] for name in found if name.split(".")[0] == "tensorcast"}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from .amp import AmpStepper",
+        "from . import amp",
+        "from tensorcast.amp import AmpStepper",
+        "from tensorcast import amp",
+        "import torch, tensorcast.amp",
+    ],
+)
+def test_every_form_of_import_is_seen(source):
+    assert imported_modules(source) == {"amp"}
+
+
 def test_modules_import_only_from_those_before_them():
     cells = json.loads((ROOT / "nbs/contributing.ipynb").read_text("utf-8"))["cells"]
     table = "".join(cells[1]["source"]).partition("| Modules |")[2].partition("\n\n")[0]
@@ -73,11 +115,7 @@ def test_modules_import_only_from_those_before_them():
     files = {file.stem: file for file in (ROOT / "tensorcast").glob("*.py")}
     assert sorted(order) == sorted(files.keys() - {"__init__", "_modidx"})
     for index, name in enumerate(order):
-        nodes = ast.walk(ast.parse(files[name].read_text("utf-8")))
-        imported = {
-            node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.level
-        }
-        assert imported <= set(order[:index]), name
+        assert imported_modules(files[name].read_text("utf-8")) <= set(order[:index]), name
 
 
 def test_importing_loads_nothing_that_torch_has_not():

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import zoo
+from devices import Crossings, lazy
 from hypothesis import given
 from hypothesis import strategies as st
 from nestings import DTYPES, aliases, batches, picture
@@ -137,3 +138,16 @@ def test_fields_are_independent():
 def test_pinning_without_an_accelerator():
     with pytest.raises(TensorcastError, match="needs an accelerator"):
         pack([torch.ones(1)]).pin_memory()
+
+
+def test_a_device_without_addresses():
+    batch = {"a": torch.ones(2), "b": torch.arange(3), "c": torch.ones(1, dtype=torch.float64)}
+    moved = pack(batch).to(lazy())
+    assert {x.device.type for x in moved.unpack().values()} == {"lazy"}
+    torch.testing.assert_close(to_device(moved.unpack(), "cpu"), batch)
+    torch.testing.assert_close(moved.to("cpu").unpack(), batch)
+    loaded = pack(batch)
+    loaded.buffer = loaded.buffer.to(lazy())  # As `torch.load(map_location=...)` leaves it
+    torch.testing.assert_close(to_device(loaded.unpack(), "cpu"), batch)
+    with Crossings(torch.float64), pytest.warns(UserWarning, match="float32"):
+        assert pack(batch).to(lazy()).unpack()["c"].dtype == torch.float32

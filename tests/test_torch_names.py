@@ -1,8 +1,12 @@
 """Each private torch name that `tensorcast._torch` uses still does what it is used for."""
 
+import ast
 import collections
 import os
 import re
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,11 +18,104 @@ from zoo import Marked, marked
 
 from tensorcast import TypedTensor, _torch
 
+# Private names of Python and of other libraries, in the modules that may use them.
+FOREIGN = {
+    "*": "_fields _make _replace _getframe",
+    "_objects": "_attrs_cached_hash",
+    "_libraries": "_batch _cache _consolidated _device _is_locked _is_memmap _is_non_tensor "
+    "_is_shared _is_tensorclass _key _last_op _locked_schema _memmap_prefix _non_tensordict "
+    "_tensordict _encodings",
+    "_source": "_dataloader _num_iter_calls _FabricDataLoader",
+    "accelerate": "_is_accelerate_prepared",
+    "transformers": "_eval_dataloaders",
+    "_optimizers": "_original_forward _strategy",
+    "_checkpoints": "_ddp _unit _weight",
+    "summary": "_format",
+    "_handover": "_array _tensor",
+}
+
+
+def private_names(source):
+    "The private names that `source` reads or spells out, and those that it defines."
+    used, defined = set(), set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            used.add(node.value)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            if not getattr(node, "level", 0) and not names[0].startswith("tensorcast"):
+                used.update(".".join(names).split("."))
+    used = {name for name in used if re.fullmatch(r"_(?!tensorcast)[a-zA-Z]\w+|_C", name)}
+    return used, defined
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "name.startswith('_flat_weight')",
+        "module._parameters",
+        "getattr(x, '_version')",
+        "torch._C.Size",
+        "from torch.utils import _pytree",
+        "import torch._dynamo",
+    ],
+)
+def test_every_form_of_private_name_is_seen(source):
+    assert len(private_names(source)[0]) == 1
+
 
 def test_no_other_module_reaches_into_torch():
-    private = re.compile(r"torch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_\w")
     files = Path(_torch.__file__).parent.glob("*.py")
-    assert [file.name for file in files if private.search(file.read_text("utf-8"))] == ["_torch.py"]
+    names = {file.stem: private_names(file.read_text("utf-8")) for file in files}
+    del names["_torch"], names["_modidx"]
+    ours = {"_settled"}.union(*(defined for _, defined in names.values()))
+    for module, (used, _) in names.items():
+        assert used - ours <= {*FOREIGN["*"].split(), *FOREIGN.get(module, "").split()}, module
+
+
+MOVED = """
+import torch, pytest
+from torch import nn
+import torch._dynamo
+{removal}
+import tensorcast as tc
+assert tc.to_device({{"x": torch.ones(1)}}, "meta")["x"].is_meta
+model = nn.Sequential(nn.Linear(1, 1))
+tc.cast_forward(model, outputs="bf16")
+assert model(torch.ones(1)).dtype == torch.bfloat16
+with pytest.raises(tc.TensorcastError, match="{feature}.* relies on a private name"):
+    {use}
+"""
+
+
+@pytest.mark.parametrize(
+    ("removal", "feature", "use"),
+    [
+        ("del torch._C._disabled_torch_function_impl", "TypedTensor", "tc.TypedTensor([1]) + 1"),
+        ("del torch._C.StorageBase", "unpack", "tc.pack([torch.ones(1)]).unpack()"),
+        (
+            "del torch._C._dynamo.eval_frame._FrameAction",
+            "cast_forward",
+            "torch.compile(lambda x: model(x), backend='eager')(torch.ones(1))",
+        ),
+        (
+            "del torch._disable_dynamo, nn.Module._replicate_for_data_parallel",
+            "DataParallel",
+            "tc.DataParallel(model, ['cpu', 'cpu'])(torch.ones(2, 1))",
+        ),
+    ],
+    ids=["TypedTensor", "pack", "compiled cast_forward", "DataParallel"],
+)
+def test_a_name_that_moved_breaks_only_its_feature(removal, feature, use):
+    program = MOVED.format(removal=removal, feature=feature, use=use)
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_subclass_names():
@@ -28,8 +125,7 @@ def test_subclass_names():
     assert type(_torch.call_plainly(torch.add, (), (x,), {"other": 1})) is torch.Tensor
     assert _torch.as_subclass(x, torch.Tensor).data_ptr() == x.data_ptr()
     assert _torch.is_parameter(nn.Parameter(x))
-    assert set(vars(nn.Parameter(x))) | set(vars(nn.Buffer(x))) == _torch.MARKS
-    assert torch.overrides.get_default_nowrap_functions() == _torch.STORED
+    assert set(vars(nn.Parameter(x))) | set(vars(nn.Buffer(x))) == _torch.TORCH_MARKS
 
 
 def test_pytree_rule():
@@ -44,11 +140,14 @@ def test_sparse_parts(layout, count):
     assert (len(parts), parts[-1].tolist()) == (count, [1, 1])
 
 
-def test_shared_bytes():
-    buffer = _torch.shared_bytes(3)
-    assert (buffer.is_shared(), buffer.tolist()) == (True, [0, 0, 0])
-    tail = _torch.slice_storage(buffer.untyped_storage(), slice(1, 3))
-    assert (tail.data_ptr(), tail.nbytes()) == (buffer.data_ptr() + 1, 2)
+def test_shared_storage():
+    storage = _torch.shared_storage(3)
+    assert (storage.is_shared(), storage.tolist()) == (True, [0, 0, 0])
+    tail = _torch.slice_storage(storage, slice(1, 3))
+    assert (tail.data_ptr(), tail.nbytes()) == (storage.data_ptr() + 1, 2)
+    again = _torch.without_descriptor(storage)
+    storage.fill_(7)
+    assert (again.tolist(), again.data_ptr() == storage.data_ptr()) == ([7, 7, 7], False)
 
 
 def test_loader_names():
@@ -56,8 +155,19 @@ def test_loader_names():
     iterator = iter(loader)
     assert _torch.iterates_as_stock(loader)
     assert [name for name in _torch.PROGRESS if vars(loader).get(name) is iterator] == ["_iterator"]
+    assert (_torch.kept_iterator(loader), _torch.collate_of(iterator)) == (
+        iterator,
+        loader.collate_fn,
+    )
+    next(iterator)
+    assert not _torch.has_lost_a_worker(iterator)
+    os.kill(iterator._workers[0].pid, signal.SIGINT)
+    iterator._workers[0].join(10)
+    assert _torch.has_lost_a_worker(iterator)
+    iterator = iter(DataLoader([1], num_workers=1))
     _torch.stop_workers(iterator)
     assert not iterator._workers[0].is_alive()
+    assert _torch.pin_as_stock({"name": "a"}) == {"name": "a"}
     stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader([1])
     assert _torch.PROGRESS.items() <= vars(stateful).items()
 
@@ -95,6 +205,6 @@ def test_module_names():
     _torch.own_state(replica)[2]["0"] = nn.Identity()
     assert (replica(5), type(model[0])) == (5, nn.BatchNorm1d)
     assert _torch.norms_of([torch.full((257,), -1.0).bfloat16()])[0].item() == 257
-    version = _torch.version_of(model[0].weight)
+    version = _torch.versions_of([model[0].weight])
     model.load_state_dict(model.state_dict())
-    assert _torch.version_of(model[0].weight) > version
+    assert _torch.versions_of([model[0].weight]) > version

@@ -10,7 +10,16 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from zoo import Marked, marked
 
-from tensorcast import TensorcastError, Transfer, restore_types, to_device, to_dtype, to_plain
+from tensorcast import (
+    TensorcastError,
+    Transfer,
+    _arguments,
+    restore_types,
+    to_device,
+    to_dtype,
+    to_plain,
+)
+from tensorcast._steps import Steps
 
 
 class Slotted(torch.Tensor):
@@ -93,6 +102,8 @@ def test_memory_format_applies_where_the_rank_fits():
         ({"memory_format": "nhwc"}, "not a memory format"),
         ({"hooks": lambda batch: batch}, "`hooks` must be"),
         ({"hooks": Transfer}, "`hooks` must be"),
+        ({"plain": "false"}, "True or False"),
+        ({"non_blocking": []}, "True or False"),
     ],
 )
 def test_bad_arguments(options, message):
@@ -194,3 +205,51 @@ def test_each_transfer_warns_once_about_a_glob():
     with warnings.catch_warnings(record=True, action="always") as seen:
         transfer([marked()]), transfer([marked()])
     assert ["keep_type='typo'" in str(w.message) for w in seen] == [True]
+
+
+def test_options_and_hooks_assigned_later_take_effect(monkeypatch):
+    class Sub(Transfer):
+        pass
+
+    transfer, batch = Sub(), {"x": marked(), "n": marked()}
+    assert type(transfer(batch)["x"]) is torch.Tensor
+    transfer.device, transfer.dtype, transfer.plain, transfer.keep_device = (
+        "meta",
+        "bf16",
+        False,
+        [],
+    )
+    assert {(type(x), x.is_meta, x.dtype) for x in transfer(batch).values()} == {
+        (Marked, True, torch.bfloat16)
+    }
+    transfer.keep_device.append("n")
+    assert transfer(batch)["n"].is_cpu
+    transfer.hooks = nn.Identity()
+    assert transfer([]) == []
+    for owner in (transfer.hooks, Transfer, Sub, transfer):
+        hook = lambda *args, owner=owner: [owner]  # noqa: E731
+        monkeypatch.setattr(owner, "on_after_batch_transfer", hook, raising=False)
+        assert transfer([]) == [owner]
+    transfer.dtype = "int8"
+    with pytest.raises(TensorcastError, match="not a floating-point"):
+        transfer(batch)
+
+
+def test_a_transfer_settles_once_for_each_device():
+    transfer, model = Transfer(keep_device="n"), nn.Identity()
+    first, again = (Steps(transfer, torch.device("meta"), model).conversions for _ in "12")
+    assert first is again
+    assert Steps(transfer, torch.device("cpu")).conversions is not first
+
+
+def test_naming_a_device_asks_nothing_that_would_start_cuda(monkeypatch):
+    "By torch's documentation, only counting through NVML is safe before a fork."
+    if not torch.backends.cuda.is_built():
+        pytest.skip("needs a CUDA build")
+    monkeypatch.setattr(_arguments, "_DEVICES", {})
+    monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "_cached_device_count", None)
+    for name in ("_cuda_getDeviceCount", "_cuda_init"):
+        monkeypatch.setattr(torch._C, name, lambda name=name: pytest.fail(f"{name} was called"))
+    devices = [str(Transfer(device).device) for device in ("auto", 0, 1, "cuda", "cuda:1")]
+    assert devices == ["cuda", "cuda:0", "cuda:1", "cuda", "cuda:1"]

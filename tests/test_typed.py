@@ -2,8 +2,10 @@
 
 import collections
 import copy
+import functools
 import io
 import pickle
+import sys
 import warnings
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader
 from zoo import Marked
 
-from tensorcast import TensorcastError, TypedTensor, to_device, to_plain
+from tensorcast import TensorcastError, TypedTensor, to_device, to_plain, typed
 
 
 class Image(TypedTensor):
@@ -61,10 +63,12 @@ def encoder():
 def test_the_same_graph_copies_and_values_as_a_plain_tensor(build):
     model, x = build()
     plain, plain_grads, plain_counts = work(model, x)
-    typed, typed_grads, typed_counts = work(model, Image(x, source="a"))
-    assert (type(typed), typed.source) == (Image, "a")
+    output, typed_grads, typed_counts = work(model, Image(x, source="a"))
+    assert (type(output), output.source) == (Image, "a")
     assert typed_counts == plain_counts
-    torch.testing.assert_close([to_plain(typed), typed_grads], [plain, plain_grads], rtol=0, atol=0)
+    torch.testing.assert_close(
+        [to_plain(output), typed_grads], [plain, plain_grads], rtol=0, atol=0
+    )
     assert work(model, x.as_subclass(Marked))[2] != plain_counts
 
 
@@ -106,7 +110,7 @@ CALLS = [
 
 
 def test_no_op_changes_the_class_of_a_held_tensor():
-    ran = typed = 0
+    ran = images = 0
     with warnings.catch_warnings(action="ignore"):
         for function in sweep():
             for call in CALLS:
@@ -118,12 +122,12 @@ def test_no_op_changes_the_class_of_a_held_tensor():
                 except Exception:
                     result = None
                 ran += result is not None
-                typed += type(result) is Image
+                images += type(result) is Image
                 held = [type(x) for x in (base, plain, grad, image)]
                 assert held == [torch.Tensor] * 3 + [Image], function
                 assert (vars(plain), vars(base), vars(grad)) == ({}, {}, {}), function
     assert ran > 1500
-    assert typed > 1000
+    assert images > 1000
 
 
 def test_the_named_traps():
@@ -143,7 +147,7 @@ def test_a_function_that_returns_a_stored_tensor():
     one = torch.overrides.wrap_torch_function(lambda x: (x,))(lambda x: stored[0])
     every = torch.overrides.wrap_torch_function(lambda x: (x,))(lambda x: stored)
     assert type(one(Image([1]))) is Image
-    assert every(Image([1])) is stored
+    assert [type(x) for x in every(Image([1]))] == [Image]
     assert type(stored[0]) is torch.Tensor
 
 
@@ -252,3 +256,57 @@ def test_compiled(backend):
     expected = work(model, x)[:2]
     result = work(torch.compile(model, backend=backend, fullgraph=True), Image(x, source="a"))[:2]
     torch.testing.assert_close(to_plain(result), expected)
+
+
+def debugger(frame, event, argument):
+    "Reads each frame's variables, which on some Pythons takes a reference to each."
+    dict(frame.f_locals)
+    return debugger
+
+
+@pytest.fixture(params=["as it is", "under a debugger", "every result held"])
+def counting(request, monkeypatch):
+    if request.param == "every result held":
+        monkeypatch.setattr(typed, "_UNHELD", -2)
+    tracer = sys.gettrace()
+    sys.settrace(debugger if request.param == "under a debugger" else tracer)
+    yield request.param
+    sys.settrace(tracer)
+
+
+def test_class_and_metadata_do_not_depend_on_the_reference_count(counting):
+    image, plain = Image(torch.ones(2, 2), source="a"), torch.ones(2, 2)
+    best = image.max(0)
+    results = [image + 1, *image.unbind(), *image.split(1), *image.chunk(2), *image, *best]
+    results += [
+        torch.cat([plain, image]),
+        image.sum(dim=0),
+        *torch.meshgrid(image[0], indexing="ij"),
+    ]
+    assert [(type(x), vars(x)) for x in results] == [(Image, {"source": "a"})] * len(results)
+    assert best.values is best[0]
+    assert torch.broadcast_tensors(plain, image)[0] is plain.add_(image) is plain
+    assert type(plain) is torch.Tensor
+    leaf = torch.zeros_like(image, requires_grad=True)
+    leaf.sum().backward()
+    assert (type(leaf), leaf.is_leaf, leaf.grad.sum().item()) == (Image, True, 4)
+
+
+def test_the_count_is_read_rightly_on_this_python(counting):
+    "Only speed depends on it: a result that was not claimed is a view."
+    x = Image(torch.ones(2, 2, requires_grad=True))
+    names = {result.grad_fn.name() for result in (x * 2, *x.unbind())}
+    held = counting == "every result held"
+    assert names == ({"AliasBackward0"} if held else {"MulBackward0", "UnbindBackward0"})
+    assert held or typed._unheld() == typed._UNHELD
+
+
+def test_a_cached_property_does_not_pass_to_results():
+    class Clip(TypedTensor):
+        @functools.cached_property
+        def frames(self):
+            return len(self)
+
+    clip = Clip(torch.ones(4), source="a")
+    assert (clip.frames, clip[:2].frames, clip.split(3)[1].frames) == (4, 2, 1)
+    assert vars(to_device(clip, "meta")) == {"source": "a"}

@@ -52,7 +52,7 @@ def test_case(name, operation, factory):
     if name == "self_reference" and (operation, factory) == ("plain", zoo.plain):
         assert run(batch) is batch
         return
-    refusal = zoo.REFUSED.get(name) or (name == "dag_40" and "patterns" in operation and "paths")
+    refusal = zoo.REFUSED.get(name)
     if refusal:
         with pytest.raises(TensorcastError, match=refusal):
             run(batch)

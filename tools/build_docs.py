@@ -9,6 +9,8 @@ from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from tools.search_index import write_index
+
 ROOT = Path(__file__).parents[1]
 SITE = ROOT / "_docs"
 OUTSIDE = {"https://quarto.org"}  # Links that leave the site. The check is offline, so list each
@@ -60,4 +62,5 @@ if __name__ == "__main__":
     shutil.move(ROOT / "_proc/_docs", SITE)
     for page in SITE.rglob("*.html"):
         page.write_text(WIDGET_SCRIPTS.sub("", page.read_text("utf-8")), "utf-8")
+    write_index(SITE)
     sys.exit("\n".join(f"dead link in {link}" for link in dead_links()) or None)

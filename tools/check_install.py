@@ -12,7 +12,7 @@ CHECKS = """
 import importlib, importlib.resources, sys, tensorcast
 assert tensorcast.__file__.startswith(sys.prefix)
 assert importlib.resources.files(tensorcast).joinpath("py.typed").is_file()
-for extra in ("fastai", "lightning"):
+for extra in ("fastai", "lightning", "accelerate", "transformers"):
     try:
         importlib.import_module(f"tensorcast.{extra}")
     except ImportError as error:

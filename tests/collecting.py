@@ -1,0 +1,133 @@
+"""The Collector, accelerate, the Trainers and Fabric on two gloo ranks."""
+
+import contextlib
+import tempfile
+import threading
+import warnings
+
+import hugging_face
+import pytest
+import torch
+from launch import run_checks
+from test_collector import OUTPUTS, Stream, assert_same, collected
+from torch import distributed
+from torch.utils.data import DataLoader, DistributedSampler
+
+from tensorcast import Collector, DeviceLoader, TensorcastError
+from tensorcast.accelerate import prepare_loader
+
+
+def any_output(rank):
+    for shuffle in (False, True):
+        loader = DataLoader(range(13), 3, sampler=DistributedSampler(range(13), shuffle=shuffle))
+        for model in OUTPUTS.values():
+            assert_same(collected(loader, model, pad=-1), model(list(range(13))))
+
+
+def many_messages_to_one_rank(rank):
+    collector = Collector()
+    for index in range(rank, 9 + 6 * rank, 2):
+        collector.add(torch.full((1, 100_000), index), ids=[index])
+    for to in (None, 0, 1):
+        result = collector.result(rank=to)
+        if to in (None, rank):
+            assert result[:, -1].tolist() == [*range(10), 11, 13]
+        else:
+            assert result is None
+
+
+def a_rank_without_batches_and_a_group(rank):
+    groups = [distributed.new_group([each]) for each in range(2)]
+    collector, alone = Collector(), Collector(group=groups[rank])
+    if rank:
+        collector.add(["b", "a"], ids=[1, 0])
+    alone.add([rank])
+    assert (collector.result(), alone.result(rank=0)) == (["a", "b"], [rank])
+    with pytest.raises(TensorcastError, match="not in the Collector's"):
+        Collector(group=groups[1 - rank]).result()
+
+
+def padding_counts_twice_in_a_mean(rank):
+    def model(ids):
+        return {"loss": torch.tensor(ids).add(1.0).mean(), "each": torch.tensor(ids).add(1.0)}
+
+    loader = DataLoader(range(5), 2, sampler=DistributedSampler(range(5), shuffle=False))
+    result = collected(loader, model, mean="loss")
+    assert (result["loss"].item(), result["each"].mean().item()) == (pytest.approx(16 / 6), 3)
+
+
+def an_unknown_order_warns(rank):
+    own = DataLoader([10 * rank, 10 * rank + 1, 10 * rank + 2], 2)
+    with pytest.warns(UserWarning, match="order of arrival"):
+        assert collected(own, list) == [0, 1, 2, 10, 11, 12]
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def an_error_reaches_every_rank(rank):
+    for outputs, asked, message in [
+        (([1], [threading.Lock()]), (None, None), "cannot pickle"),
+        (([1], [Unloadable()]), (0, 0), "no number"),
+        ((torch.ones(1, 2), torch.ones(1, 3)), (1, 1), "pad=value"),
+        (({"y": [1], "loss": 1.0}, {"y": [1], "loss": 2.0}), (0, 0), "mean="),
+        (([1], [1]), (0, 1), "different ranks"),
+        (([1], [1]), (0, "first"), "whole number"),
+    ]:
+        collector = Collector()
+        collector.add(outputs[rank], ids=[rank])
+        with pytest.raises(Exception, match=message):
+            collector.result(rank=asked[rank])
+    assert collector.result() == [1, 1]
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as folder:
+        distributed.broadcast_object_list(names := [folder])
+        yield names[0]
+        distributed.barrier()
+
+
+def accelerate(rank):
+    hugging_face.check_collecting_from_accelerate()
+    for workers, stateful in ((1, False), (0, True)):
+        with shared_folder() as folder:
+            hugging_face.check_accelerate(folder, workers, stateful)
+    with pytest.raises(TensorcastError, match="dispatch_batches=False"):
+        prepare_loader(hugging_face.Accelerator(cpu=True), DataLoader(Stream()))
+
+
+def trainers(rank):
+    for workers, seq2seq in ((1, False), (0, True)):
+        with shared_folder() as folder:
+            hugging_face.check_trainer(folder, workers, seq2seq, ranks=2)
+
+
+def fabric(rank):
+    from lightning import Fabric
+
+    fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2)
+    fabric.launch()
+    loader = fabric.setup_dataloaders(DataLoader(range(11), 4, shuffle=True, num_workers=1))
+    for _ in range(2):
+        assert collected(DeviceLoader(loader, fabric.device), list) == list(range(11))
+
+
+CHECKS = [
+    any_output,
+    many_messages_to_one_rank,
+    a_rank_without_batches_and_a_group,
+    padding_counts_twice_in_a_mean,
+    an_unknown_order_warns,
+    an_error_reaches_every_rank,
+    accelerate,
+    trainers,
+    fabric,
+]
+
+if __name__ == "__main__":
+    warnings.filterwarnings("error", "tensorcast")
+    run_checks(CHECKS)

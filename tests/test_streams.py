@@ -1,0 +1,143 @@
+"""The loader's accelerator path, over the stand-in in `streams.py`."""
+
+import dataclasses
+import threading
+
+import pytest
+import torch
+from streams import Event, Machine, Stream
+from torch.utils.data import DataLoader
+from zoo import marked
+
+from tensorcast import DeviceLoader, Transfer, _arguments, _streams
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+DATA = [{"x": torch.full((20_000,), index), "n": index} for index in range(1, 8)]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    monkeypatch.setattr(_arguments, "_DEVICES", {})
+    yield Machine(monkeypatch.setattr)
+    _streams._shared.cache_clear()
+
+
+class Before(Transfer):
+    def on_before_batch_transfer(self, batch):
+        self.pinned = [x.is_pinned() for x in batch.values() if torch.is_tensor(x)]
+        return batch
+
+
+def values(machine, loader):
+    "What the consumer's kernels read, when all of them run after the epoch."
+    kernels = [machine.launch(batch["x"]) for batch in loader]
+    return [int(value) for run in kernels for value in run().view(-1, 20_000)[:, -1]]
+
+
+def refilled():
+    buffer = torch.zeros(20_000, dtype=torch.int64).pin_memory()
+    return ({"x": buffer.fill_(index)} for index in range(1, 8))
+
+
+SOURCES = {
+    "a list": lambda: DATA,
+    "no workers": lambda: DataLoader(DATA, 2),
+    "no workers, pinned": lambda: DataLoader(DATA, 2, pin_memory=True),
+    "workers": lambda: DataLoader(DATA, 2, num_workers=2),
+    "workers, pinned": lambda: DataLoader(DATA, 2, num_workers=1, pin_memory=True),
+    "a refilled pinned buffer": refilled,
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("kind", [Transfer, Before])
+def test_the_values_are_right_and_only_the_target_gets_a_context(machine, source, kind):
+    loader = SOURCES[source]()
+    machine.contexts.clear()
+    assert values(machine, DeviceLoader(loader, kind("lazy:1"))) == list(range(1, 8))
+    assert machine.contexts == {1}
+
+
+@pytest.mark.parametrize(
+    ("owner", "safeguard", "source"),
+    [
+        (Stream, "wait_event", "workers"),
+        (torch.Tensor, "record_stream", "workers"),
+        (Event, "synchronize", "a refilled pinned buffer"),
+    ],
+)
+@pytest.mark.parametrize("kind", [Transfer, Before])
+def test_each_safeguard_is_needed(machine, monkeypatch, owner, safeguard, source, kind):
+    monkeypatch.setattr(owner, safeguard, lambda *args: None)
+    assert values(machine, DeviceLoader(SOURCES[source](), kind("lazy"))) != list(range(1, 8))
+
+
+def test_a_borrowed_buffer_is_given_back_after_a_break(machine):
+    source = refilled()
+    batches = iter(DeviceLoader(source, "lazy"))
+    run = machine.launch(next(batches)["x"])
+    del batches
+    next(source)
+    assert run().max() == 1
+
+
+def test_with_workers_the_host_never_waits_and_torchs_thread_pins(machine, monkeypatch):
+    monkeypatch.setattr(Event, "synchronize", lambda self: pytest.fail("the host waited"))
+    original = DataLoader(DATA, 2, num_workers=1, persistent_workers=True)
+    loader = DeviceLoader(original, Transfer("lazy", keep_device="n"))
+    assert [batch["n"].is_pinned() for batch in [*loader, *loader]] == [False] * 8
+    assert len(machine.pinned_in) == 8
+    assert threading.current_thread() not in machine.pinned_in
+    assert not original.pin_memory
+
+
+@dataclasses.dataclass
+class OwnPinning:
+    x: torch.Tensor
+    calls: int = 0
+
+    def pin_memory(self):
+        return OwnPinning(self.x.pin_memory(), self.calls + 1)
+
+
+def collate_own(rows):
+    return OwnPinning(torch.stack([row["x"] for row in rows]))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("device", ["lazy", "cpu", None])
+def test_pinning_as_the_stock_loader_does(machine, workers, device):
+    options = {"num_workers": workers, "pin_memory": True}
+    for transfer in (Transfer(device, keep_device="n"), Before(device, keep_device="n")):
+        assert all(
+            b["n"].is_pinned() for b in DeviceLoader(DataLoader(DATA, 2, **options), transfer)
+        )
+    assert transfer.pinned == [True, True]
+    own = DataLoader(DATA, 2, collate_fn=collate_own, **options)
+    assert [batch.calls for batch in DeviceLoader(own, Transfer(device))] == [1] * 4
+
+
+def test_what_is_not_sent_early_is_moved_when_it_is_yielded(machine):
+    @dataclasses.dataclass
+    class Own:
+        x: torch.Tensor
+
+        def to(self, device):
+            assert self.x.is_cpu
+            return Own(self.x.to(device))
+
+    batch = [
+        Own(torch.ones(1)),
+        torch.ones(1, requires_grad=True),
+        torch.ones(1).expand(3),
+        marked(),
+    ]
+    (moved,) = DeviceLoader([batch], "lazy")
+    assert {x.device.type for x in (moved[0].x, *moved[1:])} == {"lazy"}
+    assert (len(machine.pinned_in), moved[1].requires_grad) == (2, True)
+
+
+def test_an_accelerator_without_streams_has_no_side_stream(machine):
+    del torch.lazy.Stream
+    assert [batch["x"].cpu()[0].item() for batch in DeviceLoader(DATA, "lazy")] == list(range(1, 8))
+    assert (machine.pinned_in, machine.blocks) == ([], {})
