@@ -14,10 +14,30 @@ import torch
 from benchmarks.timing import Setup
 
 GROUPS = {
-    "cpu": ["movers", "steps", "ops", "loading", "amp", "parallel", "package"],
-    "gpu": ["steps", "loading", "amp"],
+    "cpu": [
+        "movers",
+        "steps",
+        "ops",
+        "loading",
+        "amp",
+        "samples",
+        "collecting",
+        "parallel",
+        "package",
+    ],
+    "gpu": ["steps", "copying", "amp"],
 }
-PEERS = ["torch", "torchvision", "fastai", "lightning", "accelerate", "optree", "tensordict"]
+PEERS = [
+    "torch",
+    "torchvision",
+    "fastai",
+    "lightning",
+    "accelerate",
+    "transformers",
+    "monai",
+    "optree",
+    "spdl",
+]
 RESULTS = Path(__file__).with_name("results")
 
 
@@ -38,7 +58,7 @@ def line(row: dict[str, Any]) -> str:
     control = f" control {row['control']:.3f}" if row["control"] else ""
     micros = row["seconds"][row["subject"]] * 1e6
     return (
-        f"{row['case']:<56}{micros:>12,.1f} µs {row['ratio']:>7.3f} × {row['against']:<14}"
+        f"{row['case']:<56}{micros:>12,.1f} µs {row['ratio']:>7.3f} × {row['against']:<16}"
         f"{target}{control} {row['notes'] or ''}"
     )
 

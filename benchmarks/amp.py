@@ -42,6 +42,36 @@ def loop(
     return with_stepper if ours else by_hand
 
 
+def half_weights_by_hand(setup: Setup, dtype: torch.dtype, x: torch.Tensor) -> Callable[[], None]:
+    """Apex's O2: a half-precision model with float32 batch norm, and float32 masters."""
+    torch.manual_seed(0)
+    model, kind = models.resnet18().to(setup.device), setup.device.type
+    masters = [nn.Parameter(weight.detach().clone()) for weight in model.parameters()]
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.to(dtype)
+    pairs = list(zip(model.parameters(), masters, strict=True))
+    optimizer = torch.optim.SGD(masters, 1e-4, momentum=0.9)
+    scaler = torch.amp.GradScaler(kind, 256, enabled=dtype is torch.float16)
+    y = torch.arange(len(x), device=setup.device)
+
+    def by_hand() -> None:
+        with torch.autocast(kind, dtype):
+            loss = nn.functional.cross_entropy(model(x.to(dtype)).float(), y)
+        scaler.scale(loss).backward()
+        for weight, master in pairs:
+            master.grad, weight.grad = weight.grad.float(), None
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(masters, 1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        for weight, master in pairs:
+            weight.detach().copy_(master.detach())
+
+    return by_hand
+
+
 def measure(
     setup: Setup, dtype: torch.dtype, shape: tuple[int, ...], rounds: int, calls: int
 ) -> Iterator[dict[str, Any]]:
@@ -52,15 +82,17 @@ def measure(
     }
     if dtype is not torch.float32:
         contenders["half weights"] = loop(setup, dtype, x, True, half_weights=True)
+        contenders["O2 by hand"] = half_weights_by_hand(setup, dtype, x)
     times, case = setup.in_turns(contenders, rounds, calls), str(dtype).removeprefix("torch.")
     yield compare(case, times, against="reference", at_most=1.02)
     if "half weights" in times:
-        yield compare(f"{case}, half weights", times, "half weights", "reference")
+        del times[CONTROL]
+        yield compare(f"{case}, half weights", times, "half weights", "O2 by hand", 1.02)
 
 
 def run(setup: Setup) -> Iterator[dict[str, Any]]:
     yield from measure(setup, torch.float32, (8, 3, 64, 64), 61, 1)
-    yield from measure(setup, torch.bfloat16, (2, 3, 32, 32), 21, 1)
+    yield from measure(setup, torch.bfloat16, (2, 3, 32, 32), 101, 1)
 
 
 def run_on_accelerator(setup: Setup) -> Iterator[dict[str, Any]]:

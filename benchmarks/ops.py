@@ -1,4 +1,4 @@
-"""The time that a subclass adds to one small op."""
+"""The time that a subclass adds to one small op. The typed tensor has metadata."""
 
 import timeit
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from fastai.torch_core import TensorBase
 
-from benchmarks.steps import Bare, Image
+from benchmarks.steps import Bare, Image, without_fastai
 from benchmarks.timing import Setup, compare
 
 CALLS = 1000
@@ -17,15 +17,15 @@ def run(setup: Setup) -> Iterator[dict[str, Any]]:
     x = torch.rand(8)
     tensors = {
         "plain": x,
-        "tensorcast": Image(x),
+        "tensorcast": Image(x, source="a.png"),
         "bare subclass": x.as_subclass(Bare),
         "fastai": TensorBase(x),
     }
     for op in ("v + v", "v.relu()", "v[0]", "v.shape"):
         timers = {name: timeit.Timer(op, globals={"v": v}) for name, v in tensors.items()}
-        times = setup.in_turns(
-            {name: lambda t=t: t.timeit(CALLS) for name, t in timers.items()}, 61
-        )
+        contenders = {name: lambda t=timer: t.timeit(CALLS) for name, timer in timers.items()}
+        contenders["bare subclass"] = without_fastai(contenders["bare subclass"])
+        times = setup.in_turns(contenders, 61)
         plain = times.pop("plain")
         added = {
             name: [(a - b) / CALLS for a, b in zip(seconds, plain, strict=True)]

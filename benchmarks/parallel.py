@@ -1,7 +1,6 @@
 """Splitting and joining, and the DDP step. As a script, this is one rank of the latter."""
 
 import json
-import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -12,7 +11,7 @@ from torch import distributed, nn
 from torchvision import models
 
 from benchmarks.steps import step
-from benchmarks.timing import CONTROL, Setup, compare
+from benchmarks.timing import CONTROL, Setup, compare, in_processes
 from tensorcast import DistributedDataParallel, concat, split
 
 
@@ -32,11 +31,7 @@ def run(setup: Setup) -> Iterator[dict[str, Any]]:
         times = setup.in_turns(contenders, 41, calls)
         yield compare(f"split and concat, {side} px", times, against="torch", at_most=1)
 
-    launch = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d "
-    launch += "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-    command = [sys.executable, *launch.split(), "-m", __name__, *setup.pick([], ["--tiny"])]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    times = json.loads(output.splitlines()[-1])
+    times = in_processes(__name__, 2, setup)
     yield compare("DDP step, ResNet-18, two gloo ranks", times, against="torch", at_most=1.02)
 
 

@@ -1,14 +1,16 @@
 """A forward and backward pass on a subclassed batch, with each cure."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torchvision import models
 
 from benchmarks.timing import CONTROL, Setup, compare
-from tensorcast import Transfer, TypedTensor, to_plain
+from tensorcast import Transfer, TypedTensor, cast_forward, to_plain
 
 
 class Bare(torch.Tensor):
@@ -17,6 +19,11 @@ class Bare(torch.Tensor):
 
 class Image(TypedTensor):
     pass
+
+
+def without_fastai(run: Callable[[], Any]) -> Callable[[], Any]:
+    """Importing fastai replaces `Tensor.as_subclass`, which would slow every other subclass."""
+    return patch.object(torch.Tensor, "as_subclass", torch._C.TensorBase.as_subclass)(run)
 
 
 def step(model: torch.nn.Module, x: torch.Tensor, autocast: torch.dtype | None = None) -> None:
@@ -31,7 +38,7 @@ def contenders_for(model: torch.nn.Module, x: torch.Tensor, **options: Any) -> d
     return {
         "plain": partial(run, x),
         CONTROL: partial(run, x),
-        "bare subclass": partial(run, bare),
+        "bare subclass": without_fastai(lambda: run(bare)),
         "TypedTensor": partial(run, Image(x)),
         "to_plain": lambda: run(to_plain(bare)),
     }
@@ -53,6 +60,31 @@ def run(setup: Setup) -> Iterator[dict[str, Any]]:
         yield compare(f"{name}, through Transfer", times, "Transfer", "plain", 1.02)
         for subject in ("TypedTensor", "bare subclass", "fastai"):
             yield compare(f"{name}, {subject}", times, subject, "plain")
+    yield from on_meta_tensors(setup)
+
+
+def on_meta_tensors(setup: Setup) -> Iterator[dict[str, Any]]:
+    """MONAI's own networks, on a batch as MONAI's loader collates it."""
+    from monai.data import MetaTensor, list_data_collate
+    from monai.networks.nets import DenseNet121, UNet
+
+    cases = {
+        "3-D UNet": (UNet(3, 1, 2, (16, 32, 64, 128), (2, 2, 2), num_res_units=2), (32, 32, 32)),
+        "DenseNet-121": (DenseNet121(2, 1, 2), (64, 64)),
+    }
+    for name, (model, shape) in cases.items():
+        x = list_data_collate([MetaTensor(torch.rand(1, *shape)) for _ in range(setup.pick(4, 2))])
+        twin, cast = copy.deepcopy(model), copy.deepcopy(model)
+        cast_forward(cast)
+        contenders = {
+            "plain": partial(step, model, to_plain(x)),
+            CONTROL: partial(step, copy.deepcopy(model), to_plain(x)),
+            "MetaTensor": without_fastai(lambda m=twin, x=x: step(m, x)),
+            "cast_forward": partial(step, cast, x),
+        }
+        times = setup.in_turns(contenders, 41)
+        yield compare(f"{name}, through cast_forward", times, "cast_forward", "plain", 1.02)
+        yield compare(f"{name}, MetaTensor", times, "MetaTensor", "plain")
 
 
 def run_on_accelerator(setup: Setup) -> Iterator[dict[str, Any]]:

@@ -2,10 +2,13 @@
 
 import dataclasses
 import gc
+import json
 import random
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -56,7 +59,7 @@ def compare(
     at_most: float | None = None,
     **notes: Any,
 ) -> dict[str, Any]:
-    """One result: median times, and the median over rounds of the subject's time to its peer's."""
+    """One result: median times, and the median over rounds of each one's time to the peer's."""
     medians = {name: statistics.median(seconds) for name, seconds in times.items()}
     against = against or min(medians.keys() - {subject}, key=medians.__getitem__)
 
@@ -72,9 +75,28 @@ def compare(
         "subject": subject,
         "against": against,
         "ratio": ratio,
+        "ratios": {name: statistics.median(ratios(name)) for name in times},
         "quartiles": [low, high],
         "control": control,
         "at_most": at_most,
         "met": None if at_most is None else ratio <= at_most + noise,
         "notes": notes,
     }
+
+
+def drain(loader: Iterable[Any], consume: Callable[[Any], Any] = id) -> None:
+    for batch in loader:
+        consume(batch)
+
+
+def per_batch(times: dict[str, list[float]], batches: int) -> dict[str, list[float]]:
+    return {name: [each / batches for each in seconds] for name, seconds in times.items()}
+
+
+def in_processes(module: str, ranks: int, setup: Setup) -> Any:
+    """Run `module` as a script on gloo ranks, and read the JSON on its last line."""
+    launch = f"-m torch.distributed.run --nproc-per-node={ranks} --rdzv-backend=c10d "
+    launch += "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    command = [sys.executable, *launch.split(), "-m", module, *setup.pick([], ["--tiny"])]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return json.loads(output.splitlines()[-1])
