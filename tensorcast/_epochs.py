@@ -87,7 +87,7 @@ def read_epoch(outputs: list[Any], sizes: Sequence[int | None]) -> Guess:
     few = sorted({0, *{size: position for position, size in enumerate(sizes)}.values()})
     with suppress(TensorcastError):
         if len(few) < len(outputs) and not (found := guess(few)).doubts:
-            counts: Any = tuple(found.layout.count(output, output, {}) for output in outputs)
+            counts: Any = tuple(found.layout.size_of(output) for output in outputs)
             if None not in counts and all(a in (None, b) for a, b in zip(sizes, counts)):  # noqa: B905
                 return Guess(found.layout, counts, [])
     return guess(range(len(outputs)))

@@ -206,7 +206,7 @@ class Memory:
         key = _structure(outline(parts[0]), {}), *keys
         if (layout := self.layouts.get(key)) is not None:
             with suppress(TensorcastError):
-                counts: Any = tuple(layout.count(part, part, {}) for part in parts)
+                counts: Any = tuple(layout.size_of(part) for part in parts)
                 if size in (None, counts) or not any(counts):
                     return Guess(layout, size or (None if None in counts else counts), [])
         result = guess()

@@ -16,7 +16,7 @@ from ._globs import Place
 from ._kinds import kind_of
 from ._layouts import Entries, Fields, Flat, Layout, Rows
 from ._metadata import with_joined_metadata
-from ._outline import outline
+from ._outline import outline, reordered
 from ._patterns import Patterns, value_at
 from ._rows import equal, join_rows
 from ._subclasses import strip
@@ -26,12 +26,9 @@ from .errors import TensorcastError, call_at
 # %% ../nbs/internals/36_joining.ipynb #97167b4f
 def _column_values(layout: Fields, value: Any, keys: list[Any]) -> list[Any]:
     _, own, values, _ = layout.open(value)
-    if list(own) == keys:
-        return list(values)
-    children = dict(zip(own, values, strict=True))
-    if children.keys() != set(keys):
+    if (children := reordered(own, values, keys)) is None:
         raise TensorcastError("the parts have different entries here. Give all of them the same.")
-    return [children[key] for key in keys]
+    return children
 
 # %% ../nbs/internals/36_joining.ipynb #ffb25188
 class Joiner:

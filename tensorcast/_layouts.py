@@ -33,6 +33,10 @@ class Layout:
         "The number of samples in `value`, if it tells. Raises if `value` does not fit."
         return None
 
+    def size_of(self, batch: Any) -> int | None:
+        "`count` for a whole batch."
+        return self.count(batch, batch, {})
+
     def misfit(self, value: Any) -> TensorcastError:
         found = type(value).__name__
         if isinstance(value, Tensor) or is_array(value):

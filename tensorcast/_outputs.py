@@ -17,7 +17,7 @@ from ._joining import Joiner
 from ._kinds import kind_of
 from ._layouts import ENTRIES, Layout, Rows
 from ._objects import Leaf
-from ._readings import Mode, Reading, Size, anchored, are_images, show_size
+from ._readings import Mode, Reading, Size, anchored, looks_like_samples, show_size
 from .errors import refusal
 
 # %% ../nbs/internals/37_outputs.ipynb #c1c322bb
@@ -59,7 +59,7 @@ class OutputGuesser(Guesser):
         return not reading.nodes[0].holds  # Losses may be fields
 
     def root_is_fields(self, reading: Reading, dim: int) -> bool:
-        return not (reading.holds_mappings() or (not dim and are_images(reading)))
+        return not looks_like_samples(reading, dim)
 
     def choose_mode(self, reading: Reading, size: Size, leaders: list[Reading]) -> Mode:
         outer_tuple = reading.root and type(reading.nodes[0].value) is tuple

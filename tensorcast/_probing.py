@@ -270,5 +270,5 @@ def learn_layout(collate: Callable[[Any], Any], items: list[Any], patterns: Patt
             stacklevel=4,
         )
     for pair in pairs:
-        layout.count(pair.many.value, pair.many.value, {})
+        layout.size_of(pair.many.value)
     return layout

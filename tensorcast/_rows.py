@@ -125,6 +125,11 @@ def _padded(parts: list[Any], dim: int, fill: Any) -> list[Any]:
         for part in parts
     ]
 
+# %% ../nbs/internals/28_rows.ipynb #405a4259
+def _numpy_for(parts: list[Any]) -> Any:
+    numpy = sys.modules["numpy"]
+    return numpy.ma if any(hasattr(part, "mask") for part in parts) else numpy
+
 # %% ../nbs/internals/28_rows.ipynb #2b6bd842
 def _blank_for(parts: list[Any], dim: int, rows: int, fill: Any) -> Any:
     "A tensor or an array with `rows` along `dim`, as large as each part in the other dimensions."
@@ -135,9 +140,7 @@ def _blank_for(parts: list[Any], dim: int, rows: int, fill: Any) -> Any:
     ):
         raise ValueError("the parts do not fit together")
     if is_array(first):
-        numpy = sys.modules["numpy"]
-        masked = any(hasattr(part, "mask") for part in parts)
-        result = (numpy.ma if masked else numpy).empty(shape, first.dtype)
+        result = _numpy_for(parts).empty(shape, first.dtype)
     else:
         result = first.new_empty(shape)
     if len(shapes) > 1:
@@ -191,9 +194,7 @@ def _joined_rows(parts: list[Any], dim: int, fill: Any, picks: Sequence[int] | N
         if ragged or picks is not None:
             return _placed(parts, dim, fill, picks)
         if is_array(first):
-            numpy = sys.modules["numpy"]
-            masked = any(hasattr(part, "mask") for part in parts)
-            return (numpy.ma if masked else numpy).concatenate(parts, dim)
+            return _numpy_for(parts).concatenate(parts, dim)
         return torch.cat(parts, dim) if first.ndim else torch.stack(parts)
     return whole if picks is None else pick_rows(whole, picks, dim)
 

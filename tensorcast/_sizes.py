@@ -37,14 +37,14 @@ def no_samples(batch: Any) -> TensorcastError:
 # %% ../nbs/internals/38_sizes.ipynb #36f6a451
 def count_samples(layout: Layout, batch: Any) -> int:
     "The size of `batch`, which must fit `layout`."
-    if (size := layout.count(batch, batch, {})) is None:
+    if (size := layout.size_of(batch)) is None:
         raise no_samples(batch)
     return size
 
 # %% ../nbs/internals/38_sizes.ipynb #efe633d2
 def check_sizes(layout: Layout, parts: list[Any], sizes: Sequence[int] | None) -> None:
     "Raise unless the parts fit `layout`, and have these `sizes` if any are given."
-    found = [layout.count(part, part, {}) for part in parts]
+    found = [layout.size_of(part) for part in parts]
     if sizes is not None and found != list(sizes):
         raise TensorcastError(f"by the spec the parts have {found} samples, and not {list(sizes)}.")
 

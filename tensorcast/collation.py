@@ -20,7 +20,7 @@ from ._joining import Joiner
 from ._kinds import kind_of
 from ._libraries import ENCODINGS, is_array
 from ._objects import INLINE, TENSOR, Kind
-from ._outline import outline
+from ._outline import outline, reordered
 from ._patterns import Pad, Pattern, Patterns, padding, value_at
 from ._readings import anchored
 from ._rows import equal
@@ -63,13 +63,9 @@ def _columns(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         else:
             keys, rows = _open(values[0])[0], []
             for own, row in map(_open, values):
-                if len(own) != len(keys):
+                if len(own) != len(keys) or (ordered := reordered(own, row, keys)) is None:
                     raise KeyError
-                rows.append(
-                    row
-                    if own == keys
-                    else [*map(dict(zip(own, row, strict=True)).__getitem__, keys)]
-                )
+                rows.append(ordered)
             return keys, [*map(list, zip(*rows, strict=True))]
     except (KeyError, TypeError, IndexError):
         pass

@@ -87,7 +87,7 @@ def _read(parts: list[_Part], spec: BatchSpec | None) -> Guess:
         guess = read_epoch(outputs, known)
     else:
         layout = layout_of(spec)
-        counts: Any = tuple(layout.count(output, output, {}) for output in outputs)
+        counts: Any = tuple(layout.size_of(output) for output in outputs)
         guess = Guess(layout, counts, [])
     sizes: Any = []
     for given, found in zip(known, guess.size or [None] * len(parts), strict=True):

@@ -223,7 +223,7 @@ def _find_samples(parallel: DataParallel, call: _Call) -> Guess:
     batch = call.batch
     if parallel.spec is not None:
         layout = layout_of(parallel.spec)
-        size = layout.count(batch, batch, {})
+        size = layout.size_of(batch)
         return Guess(layout, None if size is None else (size,), [])
     patterns = patterns_of(shared=parallel.shared, samples=parallel.samples, fields=parallel.fields)
 
