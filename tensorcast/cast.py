@@ -66,18 +66,18 @@ class _Restorer:
     "Goes through two outlines side by side."
 
     def __init__(self) -> None:
-        self.done: dict[tuple[Node, Node | None], Any] = {}
+        self.done: dict[tuple[Node, Node], Any] = {}
 
-    def restore(self, node: Node, like: Node | None, path: Path) -> Any:
+    def restore(self, node: Node, like: Node, path: Path) -> Any:
         refuse_cycle(node, path)
         if not node.holds and not node.loops:
             return node.value
         if (node, like) not in self.done:
-            if like is None or (like.kind is TENSOR) != (node.kind is TENSOR):
-                found = "nothing" if like is None else f"a {type(like.value).__name__}"
+            if (like.kind is TENSOR) != (node.kind is TENSOR):
+                ours, theirs = type(node.value).__name__, type(like.value).__name__
                 raise refusal(
                     path,
-                    f"the batch has a {type(node.value).__name__} here and `like` has {found}. "
+                    f"the batch has a {ours} here and `like` has a {theirs}. "
                     "Restore only the part that they have in common.",
                 )
             self.done[node, like] = (
@@ -93,7 +93,7 @@ class _Restorer:
             if key is INLINE
             else child.value
             if _is_new(key, others)
-            else self.restore(child, others.get(key), extend(path, key))
+            else self.restore(child, others[key], extend(path, key))
             for key, child in node.items()
         ]
         return node.update(children, path)
