@@ -21,6 +21,7 @@ from ._globs import Place
 from ._kinds import BUILT_IN
 from ._objects import TENSOR, Kind, Leaf
 from ._patterns import Pattern, Patterns, patterns_of
+from ._streams import pin_dense
 from tensorcast._subclasses import (
     alias,
     has_extras,
@@ -75,9 +76,7 @@ def _views(buffer: Tensor, fields: list[_Field]) -> list[Tensor]:
 
 # %% ../nbs/api/06_packing.ipynb #f9a2e802
 def _pin(tensor: Any) -> Any:
-    if type(tensor) is not Tensor or not is_dense(tensor):
-        return tensor
-    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+    return pin_dense(tensor) if type(tensor) is Tensor and is_dense(tensor) else tensor
 
 # %% ../nbs/api/06_packing.ipynb #5dd51691
 class _PastSlots(Conversion):
