@@ -28,7 +28,8 @@ from ._kinds import SCALARS
 from ._objects import set_attributes
 from ._pool import LARGE, Pool, PooledBuffer, collate_into
 from ._subclasses import alias, has_extras, is_dense, metadata_of, on_data
-from ._torch import worker_error
+from ._torch import shared_storage, worker_error
+from ._walk import unchanged
 
 # %% ../nbs/internals/22_handover.ipynb #2b988f79
 def _span(tensor: Tensor) -> int:
@@ -69,10 +70,9 @@ class _Placer(ForkingPickler):
         super().__init__(file)
         self.pool, self.ndarray = pool, getattr(sys.modules.get("numpy"), "ndarray", None)
         self.buffers: list[PooledBuffer] = []
-        self.small: list[tuple[int, int, int, Any]] = []  # Offset, source, bytes, and their owner
-        self.block_bytes = 0
+        self.block = bytearray()
 
-    def put(self, address: int, nbytes: int, owner: Any) -> tuple[int, int]:
+    def put(self, address: int, nbytes: int) -> tuple[int, int]:
         "Find a place for these bytes: the index of a buffer, or -1 and an offset in the block."
         if nbytes >= LARGE:
             buffer, lent = self.pool.lent.get(address, (None, 0))
@@ -86,18 +86,16 @@ class _Placer(ForkingPickler):
             if buffer is not None:
                 self.buffers.append(buffer)
                 return len(self.buffers) - 1, 0
-        offset = self.block_bytes
-        self.small.append((offset, address, nbytes, owner))
-        self.block_bytes += nbytes
-        return -1, offset
+        # Copied now: pickling a later field may move these bytes into shared memory, and free them.
+        self.block += ctypes.string_at(address, nbytes)
+        return -1, len(self.block) - nbytes
 
     def finish(self) -> list[PooledBuffer]:
         "Fill the block, and return all the buffers with the block last."
-        if not self.block_bytes:
+        if not self.block:
             return self.buffers
-        block = self.pool.take(self.block_bytes)
-        for offset, address, nbytes, _ in self.small:
-            ctypes.memmove(block.address + offset, address, nbytes)
+        block = self.pool.take(len(self.block))
+        memoryview(block.window(None)).cast("B")[: len(self.block)] = self.block
         return [*self.buffers, block]
 
 # %% ../nbs/internals/22_handover.ipynb #ceb9d967
@@ -119,8 +117,12 @@ class _Writer(_Placer):
         cls = type(obj)
         if cls is self.ndarray and obj.nbytes and obj.dtype.isnative and not obj.dtype.hasobject:
             data = obj if obj.flags.forc else obj.copy()
-            where = self.put(data.ctypes.data, data.nbytes, data)
+            where = self.put(data.ctypes.data, data.nbytes)
             return _array, (*where, data.nbytes, data.dtype, data.shape, "CF"[data.flags.fnc])
+        if cls is torch.UntypedStorage and obj.device.type == "cpu" and obj.nbytes():
+            # torch would move its bytes, from under the arrays that the dataset has on them.
+            if not obj.is_shared():
+                return unchanged, (shared_storage(obj.nbytes()).copy_(obj),)
         if not issubclass(cls, Tensor):
             return NotImplemented
         if not has_extras(obj):
@@ -147,7 +149,7 @@ class _Writer(_Placer):
             and _has_its_own_file(data, span)
         ):
             return NotImplemented
-        where = self.put(data.data_ptr(), span, data)
+        where = self.put(data.data_ptr(), span)
         return _tensor, (*where, span, data.dtype, tuple(data.shape), data.stride())
 
 # %% ../nbs/internals/22_handover.ipynb #a08a4aa8
@@ -268,7 +270,7 @@ class Handover:
         pickled: Any = file.getvalue()
         if len(pickled) >= LARGE // 2:  # It would not fit the pipe
             address = ctypes.cast(pickled, ctypes.c_void_p).value or 0
-            pickled = (*writer.put(address, len(pickled), pickled), len(pickled))
+            pickled = (*writer.put(address, len(pickled)), len(pickled))
         buffers = writer.finish()
         new = bytes(ForkingPickler.dumps(pool.new)) if pool.new else b""
         parcel = Parcel(

@@ -87,7 +87,7 @@ class _PastSlots(Conversion):
 class Packed(Generic[T]):
     "A batch whose tensors lie in one buffer. `pack` makes it. It pickles."
 
-    buffer: Tensor  # The bytes
+    _bytes: Tensor
     beside: list[Tensor]  # Dense tensors that were not worth copying into it
     _fields: list[_Field]
     _classes: dict[int, tuple[type[Tensor], dict[str, Any]]]
@@ -95,10 +95,30 @@ class Packed(Generic[T]):
     _whole: bool  # Nothing in the skeleton is left to move
     _keep: tuple[str | type, ...]
 
+    @property
+    def buffer(self) -> Tensor:
+        "The bytes."
+        # Sharing a tensor moves its bytes, and unpacked fields point at them. An alias moves alone.
+        if not self._bytes.is_cpu or self._bytes.is_shared():
+            return self._bytes
+        size = len(self._bytes)
+        return _views(self._bytes, [(0, size, torch.uint8, (size,), (1,))])[0]
+
+    @buffer.setter
+    def buffer(self, data: Tensor) -> None:
+        self._bytes = data
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k != "_bytes"} | {"buffer": self.buffer}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.buffer = vars(self).pop("buffer")
+
     def _with(self, convert: Callable[[Tensor], Tensor]) -> Self:
         "A copy with `convert` applied to the buffer and the dense tensors beside it."
         result = copy.copy(self)
-        result.buffer, result.beside = convert(self.buffer), [*map(convert, self.beside)]
+        result.buffer, result.beside = convert(self._bytes), [*map(convert, self.beside)]
         return result
 
     def to(
@@ -114,7 +134,7 @@ class Packed(Generic[T]):
             result = self._with(move.convert)
         else:  # The fields go one by one
             result = copy.copy(self)
-            result.beside = [*map(move.convert, _views(self.buffer, self._fields) + self.beside)]
+            result.beside = [*map(move.convert, _views(self._bytes, self._fields) + self.beside)]
             result.buffer, result._fields = torch.empty(0, dtype=torch.uint8, device=target), []
         if not self._whole:
             result._skeleton = move.apply(self._skeleton)
@@ -128,7 +148,7 @@ class Packed(Generic[T]):
 
     def unpack(self) -> T:
         "The batch, with its tensors as views of the buffer."
-        tensors = _views(self.buffer, self._fields) + self.beside
+        tensors = _views(self._bytes, self._fields) + self.beside
         for index, (cls, metadata) in self._classes.items():
             tensors[index] = with_class(tensors[index], cls, metadata)
         batch: T = Walk().run(self._skeleton, Rule(lambda x: tensors[x] if type(x) is _Slot else x))

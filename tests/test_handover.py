@@ -446,3 +446,21 @@ def test_soak(new_files):
     assert not any(
         name.startswith(f"torch_{os.getpid()}") for name in set(os.listdir("/dev/shm")) - names
     )
+
+
+def with_sparse(index, size):
+    edges, weights = torch.arange(2 * size).view(2, size), torch.full((size,), index + 1.0)
+    graph = torch.sparse_coo_tensor(edges, weights, (2 * size, 2 * size))
+    return edges, weights, weights.numpy(), graph, weights.numpy(), weights[1:]
+
+
+def with_gradients(index, size):
+    weights = torch.full((size,), index + 1.0)
+    return weights, weights.numpy(), weights.detach().requires_grad_(), weights.numpy()
+
+
+@pytest.mark.parametrize("size", [50, LARGE])
+@pytest.mark.parametrize("make", [with_sparse, with_gradients])
+def test_fields_on_a_storage_that_torch_shares_keep_their_values(make, size):
+    for index, batch in enumerate(loader_of(8, lambda index: make(index, size))):
+        torch.testing.assert_close(batch, make(index, size))

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -151,3 +152,13 @@ def test_a_device_without_addresses():
     torch.testing.assert_close(to_device(loaded.unpack(), "cpu"), batch)
     with Crossings(torch.float64), pytest.warns(UserWarning, match="float32"):
         assert pack(batch).to(lazy()).unpack()["c"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("share", [ForkingPickler.dumps, lambda x: x.buffer.share_memory_()])
+@pytest.mark.parametrize("made", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))])
+def test_fields_stay_valid_when_their_buffer_is_shared(made, share):
+    packed = made(pack([torch.ones(5000), torch.ones(50)]))
+    fields = packed.unpack()
+    share(packed)
+    others = [torch.zeros(len(packed.buffer), dtype=torch.uint8) for _ in range(20)]
+    assert [x.sum().item() for x in (*fields, *packed.unpack(), others[0])] == [5000, 50] * 2 + [0]
