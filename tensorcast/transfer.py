@@ -6,16 +6,19 @@
 __all__ = ['to_device', 'Transfer']
 
 # %% ../nbs/api/05_transfer.ipynb #7b62ac7a
+from numbers import Integral
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ._arguments import DeviceLike, DtypeLike, as_device, as_memory_format
-from ._calls import convert, warn_if_not_batch
-from ._patterns import Pattern, as_patterns
-from tensorcast._steps import (
+from ._base.arguments import DeviceLike, DtypeLike, as_device, as_memory_format
+from ._base.torch_private import never_compiled
+from ._batch.patterns import Pattern, as_patterns
+from ._convert.calls import convert, warn_if_not_batch
+from ._convert.compiled import TracedConversion
+from tensorcast._convert.hooks import (
     HOOKS,
     KEEPS,
     Steps,
@@ -24,8 +27,6 @@ from tensorcast._steps import (
     options_of,
     settled,
 )
-from ._torch import never_compiled
-from ._traced import TracedConversion
 from .errors import TensorcastError
 
 # %% ../nbs/api/05_transfer.ipynb #f2155d41
@@ -121,7 +122,7 @@ class Transfer:
         else:
             result = Steps(self, dataloader_idx=dataloader_idx)(batch)
         if result is batch:
-            warn_if_not_batch(batch, 2)
+            warn_if_not_batch(batch)
         return result
 
     def __repr__(self) -> str:
@@ -155,3 +156,15 @@ def _trace(transfer: Transfer, batch: Any, dataloader_idx: int) -> Any:
 
 
 _outside_graph = never_compiled(Transfer.__call__)
+
+# %% ../nbs/api/05_transfer.ipynb #90177fd9
+def as_transfer(given: Transfer | DeviceLike | None) -> Transfer:
+    "The transfer that a `transfer` argument stands for. `None` is the default one."
+    if isinstance(given, Transfer):
+        return given
+    if isinstance(given, bool) or not isinstance(given, DeviceLike | Integral | None):
+        raise TensorcastError(
+            f"`transfer` must be a Transfer or a device, not {given!r:.60}. For a dtype, write "
+            "`Transfer(dtype=...)`."
+        )
+    return Transfer(given)

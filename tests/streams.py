@@ -1,6 +1,6 @@
 """A stand-in for an accelerator's streams and pinned memory, with the worst schedule CUDA allows.
 
-It replaces torch's own functions, so the loader, torch's pinning thread and `tensorcast._streams`
+It replaces torch's own functions, so the loader, torch's pinning thread and the side stream
 all run as they are. torch's `lazy` device holds the values. It checks the order of the loader's
 calls, and is no run on a GPU.
 
@@ -19,7 +19,7 @@ import weakref
 import torch
 from devices import lazy
 
-from tensorcast import _streams
+from tensorcast._loading import streams as _streams
 
 POISON = -1
 

@@ -13,8 +13,8 @@ from torch._dynamo.testing import CompileCounter
 from zoo import marked
 
 from tensorcast import DataParallel, TensorcastError, cast_forward, named_tensors, to_dtype
-from tensorcast._conversion import Options
-from tensorcast._traced import TracedConversion
+from tensorcast._convert.compiled import TracedConversion
+from tensorcast._convert.conversion import Options
 
 HALF, FULL = torch.bfloat16, torch.float32
 Pair = collections.namedtuple("Pair", "x boxes")

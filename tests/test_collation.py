@@ -27,7 +27,7 @@ from tensorcast import (
     to_dtype,
     to_plain,
 )
-from tensorcast._handover import Handover
+from tensorcast._loading.handover import Handover
 
 Level = enum.IntEnum("Level", "low high")
 LEAVES = st.sampled_from(

@@ -21,8 +21,9 @@ from torchvision import tv_tensors
 from zoo import marked
 
 import tensorcast as tc
-from tensorcast import TensorcastError, Transfer, _conversion
-from tensorcast._globs import Match, Places
+from tensorcast import TensorcastError, Transfer
+from tensorcast._batch.globs import Match, Places
+from tensorcast._convert import conversion
 
 HALF, FULL, DOUBLE = torch.bfloat16, torch.float32, torch.float64
 
@@ -71,7 +72,7 @@ def test_float64_never_reaches_a_device_that_lacks_it(hold, kind):
 @pytest.mark.parametrize("kind", [Transfer, Hooked])
 def test_float64_in_a_subclass(monkeypatch, hold, kind):
     # torch's own `as_subclass` crashes on `lazy` under a dispatch mode, so `meta` plays the part.
-    monkeypatch.setattr(_conversion, "HAVE_ALL_DTYPES", ("cpu",))
+    monkeypatch.setattr(conversion, "HAVE_ALL_DTYPES", ("cpu",))
     with Crossings(DOUBLE):
         result = kind("meta", dtype="bf16", plain=False)(hold(torch.ones(1, dtype=DOUBLE)))
     assert (result.is_meta, result.dtype, type(result)) == (True, HALF, type(marked()))

@@ -14,7 +14,7 @@ from torch import nn
 from zoo import Holder, Marked, marked
 
 from tensorcast import BatchSpec, DataParallel, TensorcastError, Transfer
-from tensorcast._replicas import run_in_threads
+from tensorcast._parallel.replicas import run_in_threads
 
 TWO, THREE = ["cpu"] * 2, ["cpu"] * 3
 

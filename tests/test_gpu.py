@@ -32,7 +32,7 @@ from tensorcast import (
     pack,
     to_device,
 )
-from tensorcast._streams import SideStream, side_stream
+from tensorcast._loading.streams import SideStream, side_stream
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.cuda.is_available()

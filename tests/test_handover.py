@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import tv_tensors
 
 from tensorcast import DeviceLoader, TensorcastError, TypedTensor, named_tensors
-from tensorcast._handover import Handover
+from tensorcast._loading.handover import Handover
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 LARGE = 100_000  # Elements: a field of this many has a buffer to itself

@@ -3,8 +3,6 @@
 import ast
 import importlib
 import inspect
-import json
-import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +18,7 @@ from tensorcast.summary import Description, Row
 from tools.readme import readme
 
 ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "tensorcast"
 ADAPTERS = (".fastai", ".lightning", ".accelerate", ".transformers")
 RETURNED = (StepResult, CastHandle, Diagnosis, Finding, Description, Row)
 
@@ -80,14 +79,15 @@ def test_a_call_keeps_its_arguments_type(tmp_path):
     assert result.returncode == 0, result.stdout
 
 
-def imported_modules(source):
+def imported_modules(source, folder=Path("tensorcast")):
     "The package's modules that `source` imports. A name taken from the package counts as one."
     found = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            base = ".".join(filter(None, ["tensorcast" * node.level, node.module]))
+            above = folder.parts[: len(folder.parts) + 1 - node.level] if node.level else ()
+            base = ".".join(filter(None, [*above, node.module]))
             found |= {f"{base}.{alias.name}" for alias in node.names}
     return {f"{name}.".split(".")[1] for name in found if name.split(".")[0] == "tensorcast"}
 
@@ -104,18 +104,32 @@ def imported_modules(source):
 )
 def test_every_form_of_import_is_seen(source):
     assert imported_modules(source) == {"amp"}
+    assert imported_modules(source.replace("from .", "from .."), Path("tensorcast/_base")) == {
+        "amp"
+    }
 
 
-def test_modules_import_only_from_those_before_them():
-    cells = json.loads((ROOT / "nbs/contributing.ipynb").read_text("utf-8"))["cells"]
-    table = "".join(cells[1]["source"]).partition("| Modules |")[2].partition("\n\n")[0]
-    order = [
-        name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])
-    ]
-    files = {file.stem: file for file in (ROOT / "tensorcast").glob("*.py")}
-    assert sorted(order) == sorted(files.keys() - {"__init__", "_modidx"})
-    for index, name in enumerate(order):
-        assert imported_modules(files[name].read_text("utf-8")) <= set(order[:index]), name
+LAYERS = [["errors"], ["_base"], ["_batch"], ["_convert"], ["_samples"]]
+LAYERS += [["_loading", "_parallel", "_collect", "_amp"]]
+
+
+def test_a_package_imports_only_those_above_it():
+    allowed = set()
+    for layer in LAYERS:
+        for name in layer:
+            files = [*PACKAGE.glob(f"{name}/**/*.py"), *PACKAGE.glob(f"{name}.py")]
+            assert files
+            for file in files:
+                found = imported_modules(file.read_text("utf-8"), file.parent.relative_to(ROOT))
+                assert found <= {*allowed, name}, file
+        allowed.update(layer)
+    private = {path.stem for path in PACKAGE.glob("_[a-z]*")} - {"_modidx"}
+    assert private == allowed - {"errors"}
+
+
+def test_every_warning_goes_through_one_function():
+    files = [file for file in PACKAGE.rglob("*.py") if "warnings.warn" in file.read_text("utf-8")]
+    assert files == [PACKAGE / "errors.py"]
 
 
 def test_importing_loads_nothing_that_torch_has_not():

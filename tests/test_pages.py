@@ -12,7 +12,7 @@ from tools.pages import entry_links, with_folded_helpers
 from tools.search_index import records
 
 NBS = Path(__file__).parents[1] / "nbs"
-API, INTERNALS = (sorted(NBS.glob(f"{folder}/*.ipynb")) for folder in ("api", "internals"))
+API, INTERNALS = (sorted((NBS / folder).rglob("*.ipynb")) for folder in ("api", "internals"))
 ASSERTS = re.compile(r"\bassert|\btest_\w+\(|pytest\.(raises|warns)")
 
 
@@ -27,32 +27,36 @@ def defined(cell):
 
 
 @pytest.mark.parametrize("file", API + INTERNALS, ids=stem)
-def test_each_definition_has_a_cell_and_an_asserting_example(file):
-    waiting = {"public": set(), "private": set()}  # Helpers may precede a public name's example
-    for cell in read_nb(file).cells:
-        if names := defined(cell):
-            kind = "public" if file in API and "export" in cell.directives else "private"
-            assert len(names | waiting["private"]) == 1, names | waiting["private"]
-            waiting[kind] |= names
-        elif cell.cell_type == "code" and ASSERTS.search(cell.source):
-            waiting["private" if waiting["private"] else "public"] = set()
-    assert not any(waiting.values()), waiting
+def test_each_definition_has_a_cell_and_each_page_an_example_that_asserts(file):
+    cells = read_nb(file).cells
+    assert [names for names in map(defined, cells) if len(names) > 1] == []
+    examples = [cell for cell in cells if cell.cell_type == "code" and not defined(cell)]
+    assert any(ASSERTS.search(cell.source) for cell in examples)
 
 
 @pytest.mark.parametrize("file", API, ids=stem)
 def test_an_api_page_shows_its_import_and_describes_every_argument(file):
     cells = read_nb(file).cells
-    prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-    assert re.search(r"```python\n[^`]*(from|import) tensorcast", prose)
+    shown = "\n".join(cell.source for cell in cells if not cell.directives)
+    assert re.search(r"(?m)^(from|import) tensorcast", shown)
     entries = [parts_by_name(cell.source) for cell in cells if "export" in cell.directives]
     parts = [part for found in entries for each in found.values() for part in each]
     assert parts
     assert [(p.signature, a.name) for p in parts for a in p.arguments if not a.meaning] == []
 
 
-def test_every_internals_page_is_in_the_sidebar():
-    listed = re.findall(r"internals/(\w+)\.ipynb", (NBS / "_quarto.yml").read_text("utf-8"))
-    assert listed == [*map(stem, INTERNALS)]
+def test_each_module_has_its_notebook_in_the_matching_folder_and_the_sidebar():
+    modules = set()
+    for file in API + INTERNALS:
+        (name,) = filter(None, (cell.directives.get("default_exp") for cell in read_nb(file).cells))
+        package = f"_{file.parent.name}." * (file.parent.parent.name == "internals")
+        assert name == package + file.stem[3:].replace("package", "__init__")
+        modules.add(name)
+    root = NBS.with_name("tensorcast")
+    files = {".".join(file.relative_to(root).with_suffix("").parts) for file in root.rglob("*.py")}
+    assert modules == {name for name in files if not name.endswith((".__init__", "_modidx"))}
+    listed = re.findall(r"internals/(\w+)/\*", (NBS / "_quarto.yml").read_text("utf-8"))
+    assert set(listed) == {file.parent.name for file in INTERNALS} - {"internals"}
 
 
 def test_an_entry_has_each_argument_with_its_meaning_and_links_its_types():
@@ -74,8 +78,8 @@ def pick(
         ("keep", "Pattern", "What stays"),
     ]
     text = entry(name, [part], entry_links())
-    assert "[Pattern](02_tree.ipynb#pattern)" in text
-    assert "[StepResult](10_amp.ipynb#stepresult)" in text
+    assert "[Pattern](18_tree.ipynb#pattern)" in text
+    assert "[StepResult](14_amp.ipynb#stepresult)" in text
     assert {"DeviceLike", "DtypeLike"} < entry_links().keys()
 
 

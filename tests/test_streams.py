@@ -9,7 +9,9 @@ from streams import Event, Machine, Stream
 from torch.utils.data import DataLoader
 from zoo import marked
 
-from tensorcast import DeviceLoader, Transfer, _arguments, _streams
+from tensorcast import DeviceLoader, Transfer
+from tensorcast._base import arguments as _arguments
+from tensorcast._loading import streams as _streams
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 DATA = [{"x": torch.full((20_000,), index), "n": index} for index in range(1, 8)]

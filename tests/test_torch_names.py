@@ -1,4 +1,4 @@
-"""Each private torch name that `tensorcast._torch` uses still does what it is used for."""
+"""Each private torch name that the package uses still does what it is used for."""
 
 import ast
 import collections
@@ -16,22 +16,24 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.data import DataLoader
 from zoo import Marked, marked
 
-from tensorcast import TypedTensor, _torch
+from tensorcast import TypedTensor
+from tensorcast._base import torch_private
 
 # Private names of Python and of other libraries, in the modules that may use them.
 FOREIGN = {
     "*": "_fields _make _replace _getframe",
-    "_objects": "_attrs_cached_hash",
-    "_libraries": "_batch _cache _consolidated _device _is_locked _is_memmap _is_non_tensor "
+    "objects": "_attrs_cached_hash",
+    "libraries": "_batch _cache _consolidated _device _is_locked _is_memmap _is_non_tensor "
     "_is_shared _is_tensorclass _key _last_op _locked_schema _memmap_prefix _non_tensordict "
     "_tensordict _encodings",
-    "_source": "_dataloader _num_iter_calls _FabricDataLoader",
+    "foreign": "_dataloader _FabricDataLoader",
+    "source": "_num_iter_calls",
     "accelerate": "_is_accelerate_prepared",
     "transformers": "_eval_dataloaders",
-    "_optimizers": "_original_forward _strategy",
-    "_checkpoints": "_ddp _unit _weight",
+    "optimizers": "_original_forward _strategy",
+    "checkpoints": "_ddp _unit _weight",
     "summary": "_format",
-    "_handover": "_array _tensor",
+    "handover": "_array _tensor",
 }
 
 
@@ -71,9 +73,10 @@ def test_every_form_of_private_name_is_seen(source):
 
 
 def test_no_other_module_reaches_into_torch():
-    files = Path(_torch.__file__).parent.glob("*.py")
+    files = Path(torch_private.__file__).parents[1].rglob("*.py")
     names = {file.stem: private_names(file.read_text("utf-8")) for file in files}
-    del names["_torch"], names["_modidx"]
+    del names["torch_private"], names["old_names"], names["_modidx"]
+    assert {"loader", "pool", "walk"} < names.keys()
     ours = {"_settled"}.union(*(defined for _, defined in names.values()))
     for module, (used, _) in names.items():
         assert used - ours <= {*FOREIGN["*"].split(), *FOREIGN.get(module, "").split()}, module
@@ -120,32 +123,34 @@ def test_a_name_that_moved_breaks_only_its_feature(removal, feature, use):
 
 def test_subclass_names():
     x = marked()
-    with _torch.subclasses_off():
+    with torch_private.subclasses_off():
         assert type(x + 1) is torch.Tensor
-    assert type(_torch.call_plainly(torch.add, (), (x,), {"other": 1})) is torch.Tensor
-    assert _torch.as_subclass(x, torch.Tensor).data_ptr() == x.data_ptr()
-    assert _torch.is_parameter(nn.Parameter(x))
-    assert set(vars(nn.Parameter(x))) | set(vars(nn.Buffer(x))) == _torch.TORCH_MARKS
+    assert type(torch_private.call_plainly(torch.add, (), (x,), {"other": 1})) is torch.Tensor
+    assert torch_private.as_subclass(x, torch.Tensor).data_ptr() == x.data_ptr()
+    assert torch_private.is_parameter(nn.Parameter(x))
+    assert set(vars(nn.Parameter(x))) | set(vars(nn.Buffer(x))) == torch_private.TORCH_MARKS
 
 
 def test_pytree_rule():
-    rule = _torch.pytree_rule(collections.deque)
+    rule = torch_private.pytree_rule(collections.deque)
     assert rule.unflatten_fn(*rule.flatten_fn(collections.deque([1]))) == collections.deque([1])
-    assert _torch.pytree_rule(Marked) is None
+    assert torch_private.pytree_rule(Marked) is None
 
 
 @pytest.mark.parametrize(("layout", "count"), [("coo", 2), ("csr", 3), ("csc", 3)])
 def test_sparse_parts(layout, count):
-    parts = _torch.sparse_parts(torch.eye(2).to_sparse(layout=getattr(torch, f"sparse_{layout}")))
+    parts = torch_private.sparse_parts(
+        torch.eye(2).to_sparse(layout=getattr(torch, f"sparse_{layout}"))
+    )
     assert (len(parts), parts[-1].tolist()) == (count, [1, 1])
 
 
 def test_shared_storage():
-    storage = _torch.shared_storage(3)
+    storage = torch_private.shared_storage(3)
     assert (storage.is_shared(), storage.tolist()) == (True, [0, 0, 0])
-    tail = _torch.slice_storage(storage, slice(1, 3))
+    tail = torch_private.slice_storage(storage, slice(1, 3))
     assert (tail.data_ptr(), tail.nbytes()) == (storage.data_ptr() + 1, 2)
-    again = _torch.without_descriptor(storage)
+    again = torch_private.without_descriptor(storage)
     storage.fill_(7)
     assert (again.tolist(), again.data_ptr() == storage.data_ptr()) == ([7, 7, 7], False)
 
@@ -153,36 +158,38 @@ def test_shared_storage():
 def test_loader_names():
     loader = DataLoader([1], num_workers=1, persistent_workers=True)
     iterator = iter(loader)
-    assert _torch.iterates_as_stock(loader)
-    assert [name for name in _torch.PROGRESS if vars(loader).get(name) is iterator] == ["_iterator"]
-    assert (_torch.kept_iterator(loader), _torch.collate_of(iterator)) == (
+    assert torch_private.iterates_as_stock(loader)
+    assert [name for name in torch_private.PROGRESS if vars(loader).get(name) is iterator] == [
+        "_iterator"
+    ]
+    assert (torch_private.kept_iterator(loader), torch_private.collate_of(iterator)) == (
         iterator,
         loader.collate_fn,
     )
     next(iterator)
-    assert not _torch.has_lost_a_worker(iterator)
+    assert not torch_private.has_lost_a_worker(iterator)
     os.kill(iterator._workers[0].pid, signal.SIGINT)
     iterator._workers[0].join(10)
-    assert _torch.has_lost_a_worker(iterator)
+    assert torch_private.has_lost_a_worker(iterator)
     iterator = iter(DataLoader([1], num_workers=1))
-    _torch.stop_workers(iterator)
+    torch_private.stop_workers(iterator)
     assert not iterator._workers[0].is_alive()
-    assert _torch.pin_as_stock({"name": "a"}) == {"name": "a"}
+    assert torch_private.pin_as_stock({"name": "a"}) == {"name": "a"}
     stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader([1])
-    assert _torch.PROGRESS.items() <= vars(stateful).items()
+    assert torch_private.PROGRESS.items() <= vars(stateful).items()
 
 
-@_torch.constant_when_compiled
+@torch_private.constant_when_compiled
 def untraceable():
     return len(os.listdir())
 
 
 def test_compiler_names():
-    @_torch.compiled_only_inline
+    @torch_private.compiled_only_inline
     def inline(x):
         return x + untraceable()
 
-    outside = _torch.never_compiled(lambda x: x + 1)
+    outside = torch_private.never_compiled(lambda x: x + 1)
     for function, ops in ((inline, 0), (lambda x: inline(x), 1), (lambda x: outside(x), 0)):
         counter = CompileCounter()
         torch.compile(function, backend=counter)(torch.ones(1))
@@ -193,18 +200,18 @@ def test_compiler_names():
 
 def test_module_names():
     model = nn.Sequential(nn.BatchNorm1d(1))
-    assert _torch.unwrap(torch.compile(nn.DataParallel(model))) is model
-    assert [list(part)[:1] for part in _torch.own_state(model[0])] == [
+    assert torch_private.unwrap(torch.compile(nn.DataParallel(model))) is model
+    assert [list(part)[:1] for part in torch_private.own_state(model[0])] == [
         ["weight"],
         ["running_mean"],
         [],
     ]
     model.compile()
-    replica = _torch.blank_replica(model)
-    _torch.finish_replica(replica)
-    _torch.own_state(replica)[2]["0"] = nn.Identity()
+    replica = torch_private.blank_replica(model)
+    torch_private.finish_replica(replica)
+    torch_private.own_state(replica)[2]["0"] = nn.Identity()
     assert (replica(5), type(model[0])) == (5, nn.BatchNorm1d)
-    assert _torch.norms_of([torch.full((257,), -1.0).bfloat16()])[0].item() == 257
-    version = _torch.versions_of([model[0].weight])
+    assert torch_private.norms_of([torch.full((257,), -1.0).bfloat16()])[0].item() == 257
+    version = torch_private.versions_of([model[0].weight])
     model.load_state_dict(model.state_dict())
-    assert _torch.versions_of([model[0].weight]) > version
+    assert torch_private.versions_of([model[0].weight]) > version

@@ -13,13 +13,13 @@ from zoo import Marked, marked
 from tensorcast import (
     TensorcastError,
     Transfer,
-    _arguments,
     restore_types,
     to_device,
     to_dtype,
     to_plain,
 )
-from tensorcast._steps import Steps
+from tensorcast._base import arguments
+from tensorcast._convert.hooks import Steps
 
 
 class Slotted(torch.Tensor):
@@ -246,7 +246,7 @@ def test_naming_a_device_asks_nothing_that_would_start_cuda(monkeypatch):
     "By torch's documentation, only counting through NVML is safe before a fork."
     if not torch.backends.cuda.is_built():
         pytest.skip("needs a CUDA build")
-    monkeypatch.setattr(_arguments, "_DEVICES", {})
+    monkeypatch.setattr(arguments, "_DEVICES", {})
     monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: 2)
     monkeypatch.setattr(torch.cuda, "_cached_device_count", None)
     for name in ("_cuda_getDeviceCount", "_cuda_init"):
