@@ -19,7 +19,7 @@ from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ._amp.checkpoints import holders_of, load_state, state_of, upgraded
+from ._amp.checkpoints import flattened, holders_of, load_state, rebuilt, state_of
 from ._amp.groups import Group, Weight, as_weight, rescale_afterwards, zeroed_unless
 from ._amp.masters import Masters, norms_in_float32
 from tensorcast._amp.optimizers import (
@@ -98,8 +98,11 @@ class AmpStepper:
             with suppress(AttributeError):  # Some wrappers of optimizers take no hooks
                 each.register_step_pre_hook(partial(_refuse_open_group, weakref.ref(self)))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return flattened(vars(self))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(upgraded(state))
+        vars(self).update(rebuilt(state))
 
     def _closes(self) -> bool:
         return bool(self._group.last) or self._group.count + 1 >= self.accumulate

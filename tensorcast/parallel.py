@@ -130,7 +130,10 @@ class DataParallel(nn.DataParallel[nn.Module]):
             layout_of(output_spec, 0, (self.output_samples, self.output_fields))
         self.module = module.to(self.devices[0]) if len(self.devices) == 1 else module
         self.shard_sizes: list[int] = []  # Those of the latest call
-        self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in ("_memory", "_warned")}
 
     def forward(
         self,
@@ -174,6 +177,10 @@ class DataParallel(nn.DataParallel[nn.Module]):
     @cached_property
     def _memory(self) -> Memory:
         return Memory()
+
+    @cached_property
+    def _warned(self) -> set[str]:
+        return set()
 
     def mean(
         self,

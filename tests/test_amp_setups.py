@@ -270,6 +270,14 @@ def test_a_stepper_is_copied_with_its_open_group(dtype, half_weights, clone):
     assert_close(twin.full_state_dict(), stepper.full_state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("dtype", "half_weights"), MODES)
+def test_a_pickled_stepper_names_none_of_its_private_parts(dtype, half_weights):
+    model, optimizer, _ = parts()
+    stepper = AmpStepper(model, optimizer, dtype, half_weights=half_weights, accumulate=2)
+    train(stepper, X[0])
+    assert b"tensorcast._amp" not in pickle.dumps(stepper)
+
+
 def two_layers():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))

@@ -390,3 +390,10 @@ def test_each_thread_takes_the_callers_streams_and_its_own_device(monkeypatch):
     seen = run_in_threads(lambda index: (local.streams, local.index), devices, gpus[2:])
     assert [streams for streams, _ in seen] == [{(caller, index) for index in range(3)}] * 3
     assert [index for _, index in seen[:2]] == [0, 1]
+
+
+def test_a_used_wrapper_pickles_without_what_it_has_remembered():
+    parallel, x = DataParallel(nn.Linear(2, 1), ["cpu", "cpu"]), torch.ones(3, 2)
+    output, stored = parallel(x), pickle.dumps(parallel)
+    assert not any(name in stored for name in (b"tensorcast._", b"_warned", b"\x07_memory"))
+    assert torch.equal(pickle.loads(stored)(x), output)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -166,3 +167,9 @@ def test_only_the_step_prints():
     assert done.returncode == 0, done.stderr
     assert set(done.stdout.split()) == {"step"}
     assert done.stderr == done.stdout
+
+
+def test_a_report_pickles_as_public_classes():
+    report = diagnose(nn.Linear(3, 1), torch.ones(2, 3).double(), seconds=0)
+    assert b"tensorcast._" not in pickle.dumps(report)
+    assert pickle.loads(pickle.dumps(report)) == report

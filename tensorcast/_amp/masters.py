@@ -79,7 +79,7 @@ def _move_state(optimizer: Any, weight: Tensor, master: Tensor) -> None:
 
 # %% ../../nbs/internals/amp/81_masters.ipynb #5755d6ea
 class Masters:
-    "The float32 copies of a model's weights. Pickled steppers name this class."
+    "The float32 copies of a model's weights."
 
     def __init__(self, model: nn.Module, optimizer: Any, dtype: torch.dtype) -> None:
         self.optimizer = optimizer  # One, or a list
