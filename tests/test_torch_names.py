@@ -8,15 +8,17 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounter
-from torch.utils.data import DataLoader
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader, default_collate
 from zoo import Marked, marked
 
-from tensorcast import TypedTensor
+from tensorcast import TensorcastError, TypedTensor
 from tensorcast._base import torch_private
 
 # Private names of Python and of other libraries, in the modules that may use them.
@@ -128,6 +130,7 @@ def test_subclass_names():
     assert type(torch_private.call_plainly(torch.add, (), (x,), {"other": 1})) is torch.Tensor
     assert torch_private.as_subclass(x, torch.Tensor).data_ptr() == x.data_ptr()
     assert torch_private.is_parameter(nn.Parameter(x))
+    assert not torch_private.is_parameter(x)
     assert set(vars(nn.Parameter(x))) | set(vars(nn.Buffer(x))) == torch_private.TORCH_MARKS
 
 
@@ -143,6 +146,11 @@ def test_sparse_parts(layout, count):
         torch.eye(2).to_sparse(layout=getattr(torch, f"sparse_{layout}"))
     )
     assert (len(parts), parts[-1].tolist()) == (count, [1, 1])
+
+
+def test_sparse_parts_are_read_without_coalescing():
+    repeated = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (3,), check_invariants=True)
+    assert [part.tolist() for part in torch_private.sparse_parts(repeated)] == [[[0, 0]], [1, 2]]
 
 
 def test_shared_storage():
@@ -179,6 +187,37 @@ def test_loader_names():
     assert torch_private.PROGRESS.items() <= vars(stateful).items()
 
 
+def test_only_a_loader_with_torchs_iteration_is_stock():
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    assert not any(map(torch_private.iterates_as_stock, (Doubling([1]), [1])))
+    assert torch_private.collate_of(iter([])) is torch_private.kept_iterator([]) is None
+
+
+def test_a_worker_error_is_raised_later():
+    try:
+        int("x")
+    except ValueError:
+        wrapped = torch_private.worker_error("while receiving a batch")
+    with pytest.raises(ValueError, match="Caught ValueError while receiving a batch"):
+        wrapped.reraise()
+
+
+def test_pinning_calls_a_batchs_own_method():
+    custom = SimpleNamespace(pin_memory=lambda: "pinned")
+    assert torch_private.pin_as_stock({"batch": custom}) == {"batch": "pinned"}
+
+
+def test_collate_rules(monkeypatch):
+    collation = torch.utils.data._utils.collate
+    monkeypatch.setitem(collation.default_collate_fn_map, torch.Tensor, collation.collate_tensor_fn)
+    torch_private.stack_first_with(lambda tensors: torch.zeros(2, 1) if len(tensors) == 2 else None)
+    assert [default_collate([torch.ones(1)] * n).sum().item() for n in (2, 3)] == [0, 3]
+    assert [*map(torch_private.has_collate_rule, (1, {}))] == [True, False]
+
+
 @torch_private.constant_when_compiled
 def untraceable():
     return len(os.listdir())
@@ -198,9 +237,36 @@ def test_compiler_names():
     assert torch.compile(nn.Linear(3, 1), backend="aot_eager")(typed).shape == (1,)
 
 
+def test_a_replica_has_its_own_hooks():
+    layer = nn.Identity()
+    replica = torch_private.blank_replica(layer)
+    torch_private.finish_replica(replica)
+    replica.register_forward_hook(lambda module, args, output: -output)
+    assert (replica(2), layer(2)) == (-2, 2)
+
+
+def test_derived_attributes():
+    pruned = prune.identity(nn.Linear(1, 1), "weight")
+    assert [torch_private.is_derived(pruned, name) for name in ("weight", "bias")] == [True, False]
+    assert torch_private.is_derived(nn.LSTM(1, 1), "_flat_weights")
+
+
+def test_optimizer_step_names():
+    weight, half = torch.ones(2), torch.zeros(2, dtype=torch.bfloat16)
+    torch_private.multiply_all([weight], 3)
+    torch_private.copy_all([half], [weight])
+    assert (half.dtype, half.tolist()) == (torch.bfloat16, [3, 3])
+    assert torch.amp.GradScaler("cpu").state_dict()[torch_private.GROWTH_TRACKER] == 0
+    settings = SimpleNamespace(enable=True, throw_on_early_termination=False)
+    assert torch_private.is_joining(SimpleNamespace(_join_config=settings))
+    with pytest.raises(TensorcastError, match="`weight=` under DDP relies on"):
+        torch_private.is_joining(nn.Identity())
+
+
 def test_module_names():
     model = nn.Sequential(nn.BatchNorm1d(1))
     assert torch_private.unwrap(torch.compile(nn.DataParallel(model))) is model
+    assert torch_private.unwrap(nn.DataParallel(torch.compile(model))) is model
     assert [list(part)[:1] for part in torch_private.own_state(model[0])] == [
         ["weight"],
         ["running_mean"],
