@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 
-.PHONY: demo test test-python coverage check bench gpu-check export outputs docs lab
+.PHONY: demo test test-slow test-all test-python coverage check bench gpu-check export outputs docs lab
 
 # The demo needs less than development does, so it has its own, quicker set-up.
 $(VENV)/.demo: settings.ini setup.py
@@ -17,23 +17,33 @@ $(VENV)/.dev: $(VENV)/.demo
 demo: $(VENV)/.demo
 	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/tutorials/01_fastai.ipynb
 
+PYTEST := pytest --numprocesses 2 --dist loadgroup
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow and not gpu" $(ARGS)
 
-# The tests that need only torch and torchvision, on another Python, which comes from conda-forge.
+test-slow: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "slow and not gpu" $(ARGS)
+
+test-all: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) $(ARGS)
+
+# The tests that need only torch and torchvision, on another Python, which comes from conda-forge,
+# and on any torch: `make test-python VERSION=3.12 TORCH=2.8.0`.
 VERSION ?= 3.14
-CORE_TESTS := typed conversion transfer lifetimes properties packing loader handover streams stored torch_names
-.python-%/.ready: settings.ini
-	micromamba create --quiet --yes --prefix ./.python-$* -c conda-forge python=$* pip
-	.python-$*/bin/pip install --quiet --editable ".[core-tests]"
+TORCH ?= 2.14.1
+OTHER := .python-$(VERSION)-$(TORCH)
+CORE_TESTS := typed conversion transfer lifetimes properties packing loader handover streams \
+	stored stored_second torch_names
+$(OTHER)/.ready: settings.ini
+	micromamba create --quiet --yes --prefix ./$(OTHER) -c conda-forge python=$(VERSION) pip
+	$(OTHER)/bin/pip install --quiet --editable ".[core-tests]" torch==$(TORCH)
 	touch $@
 
-test-python: .python-$(VERSION)/.ready
-	OMP_NUM_THREADS=1 .python-$(VERSION)/bin/pytest --numprocesses 2 --dist loadfile \
-		$(CORE_TESTS:%=tests/test_%.py) $(ARGS)
+test-python: $(OTHER)/.ready
+	OMP_NUM_THREADS=1 $(OTHER)/bin/$(PYTEST) $(CORE_TESTS:%=tests/test_%.py) $(ARGS)
 
 coverage: $(VENV)/.dev
-	$(MAKE) test ARGS=--cov
+	$(MAKE) test-all ARGS=--cov
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -47,7 +57,7 @@ bench: $(VENV)/.dev
 # Installs nothing: it runs offline, in the project's environment if there is one, or in $(PYTHON)'s.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	$(GPU_PYTHON) -m pytest -m gpu -rs tests/test_gpu.py
+	$(GPU_PYTHON) -m pytest -v -rs tests/test_gpu*.py
 	$(GPU_PYTHON) -m benchmarks gpu $(ARGS)
 
 export: $(VENV)/.dev

@@ -6,17 +6,17 @@
 __all__ = ['DeviceLoader']
 
 # %% ../nbs/api/01_loader.ipynb #f6e40129
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from ._base.arguments import DeviceLike, as_count
 from ._convert.hooks import Steps
 from ._convert.second_move import warn_if_fsdp_moves
+from ._loading.frameworks import warn_if_unsharded
 from ._loading.iterator import Pass
-from ._loading.source import Source, refuse_fabric_setup, warn_if_unsharded
+from ._loading.source import Source
 from .errors import TensorcastError
-from .transfer import Transfer
+from .transfer import Transfer, as_transfer
 
 # %% ../nbs/api/01_loader.ipynb #7614ec24
 T = TypeVar("T")
@@ -32,8 +32,9 @@ class DeviceLoader(Generic[T]):
     def __init__(
         self,
         loader: Iterable[T],  # A torch DataLoader, torchdata's StatefulDataLoader, or any iterable
-        transfer: Transfer | DeviceLike,  # What to do to each batch, or just a device to move it to
+        transfer: Transfer | DeviceLike | None = None,  # What to do to each batch, or a device
         *,
+        device: DeviceLike | None = None,  # In place of `transfer`: where to move each batch
         prefetch: int = 2,  # How many batches to copy to an accelerator ahead of the consumer
     ) -> None:
         iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
@@ -43,12 +44,30 @@ class DeviceLoader(Generic[T]):
                 "is `DeviceLoader(loader, transfer)`."
             )
         self.prefetch = as_count("prefetch", prefetch, 0)
-        self._source = Source(
-            loader, transfer if isinstance(transfer, Transfer) else Transfer(transfer)
-        )
+        if transfer is not None and device is not None:
+            raise TensorcastError("pass `transfer` or `device`, not both. A Transfer has a device.")
+        given = device if transfer is None else transfer
+        self._wrap(loader, as_transfer(given), not isinstance(given, Transfer))
+
+    def _wrap(self, loader: Any, transfer: Transfer, warns: bool) -> None:
+        self._source = Source(loader, transfer)
+        self._source.warns = warns
         if hasattr(loader, "state_dict"):
             self.state_dict = self._source.state_dict
             self.load_state_dict = self._source.load_state_dict
+
+    def __getstate__(self) -> dict[str, Any]:
+        source, ours = self._source, ("_source", "state_dict", "load_state_dict")
+        state = {name: value for name, value in vars(self).items() if name not in ours}
+        return state | {"_made_of": (self.loader, self.transfer, source.warns, source.progress())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_source" not in state:  # Release 0.1.0 pickled that
+            loader, transfer, warns, progress = vars(self).pop("_made_of")
+            self._wrap(loader, transfer, warns)
+            if progress is not None:
+                self.load_state_dict(progress)
 
     @property
     def loader(self) -> Any:
@@ -88,8 +107,3 @@ class DeviceLoader(Generic[T]):
 
     def __bool__(self) -> bool:
         return bool(self.loader)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        refuse_fabric_setup(sys._getframe(1))
-        return type(self)

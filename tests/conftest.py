@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 
@@ -18,3 +19,18 @@ multiprocessing.set_forkserver_preload(PRELOADED.split())
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    "Tests of lifetimes run the collector, which would visit every object of every library."
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    "A file's tests share a worker, and with it their launches. Notebooks go to any that is free."
+    for item in items:
+        if item.originalname != "test_notebook":
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))

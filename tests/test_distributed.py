@@ -13,6 +13,7 @@ launched = functools.cache(torchrun)
 
 
 @pytest.mark.parametrize(("script", "check"), CHECKS, ids=[check for _, check in CHECKS])
+@pytest.mark.slow
 def test_on_two_ranks(script, check):
     result = launched(script.__file__)
     assert result.stdout.count(f"passed {check}\n") == 2, result.stderr

@@ -25,7 +25,6 @@ from tensorcast import (
     DistributedDataParallel,
     Transfer,
     TypedTensor,
-    _replicas,
     describe,
     diagnose,
     named_tensors,
@@ -33,6 +32,7 @@ from tensorcast import (
     to_device,
 )
 from tensorcast._loading.streams import SideStream, side_stream
+from tensorcast._parallel import replicas as _replicas
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.cuda.is_available()

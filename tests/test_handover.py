@@ -406,6 +406,7 @@ def is_intact(index, field):
     return int(field.sum()) == len(field) * (len(field) - 1 + 2 * index) // 2
 
 
+@pytest.mark.slow
 def test_soak(new_files):
     "10,000 batches of changing sizes, kept and dropped at random, with kills and Ctrl-C between."
     chance, process, kept, marks, total = random.Random(0), psutil.Process(), {}, [], 0

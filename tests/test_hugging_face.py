@@ -170,6 +170,6 @@ def test_fabric(move):
     ours, stock = DeviceLoader(set_up(), Transfer("meta", keep_device="n")), set_up()
     for _ in range(2):
         assert [b["n"].tolist() for b in ours] == [b["n"].tolist() for b in stock]
-    assert ours._source.twin is not None
+    assert ours._source.copy is not None
     with pytest.raises(TensorcastError, match=r"DeviceLoader\(fabric.setup_dataloaders"):
         Fabric(accelerator="cpu").setup_dataloaders(DeviceLoader(DataLoader(IMAGES), "cpu"))

@@ -327,6 +327,7 @@ def test_an_ambiguous_last_batch_is_weighted_rightly(with_spec):
         assert trainer.validate(module, batches, verbose=False) == [{"mean": pytest.approx(4.5)}]
 
 
+@pytest.mark.slow
 def test_two_processes():
     result = torchrun(__file__)
     assert result.stdout.count("passed\n") == 2, result.stderr

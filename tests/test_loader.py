@@ -238,6 +238,7 @@ def until_error(loader, error, match):
         (interrupt, "cpu", KeyboardInterrupt, None),
     ],
 )
+@pytest.mark.slow
 def test_faults(leaves_nothing, fault, device, error, match, persistent):
     original = loader_of(Samples(fault=fault), num_workers=1, persistent_workers=persistent)
     loader = DeviceLoader(original, device)

@@ -68,6 +68,7 @@ def test_public_names_and_signatures():
     assert list(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_a_call_keeps_its_arguments_type(tmp_path):
     calls = ["tc.to_device(b, 0)", "tc.to_plain(b)", "tc.to_dtype(b, 'bf16')", "tc.Transfer()(b)"]
     calls += ["tc.restore_types(b, like=b)", "tc.map_tensors(abs, b)", "tc.pack(b).to(0).unpack()"]

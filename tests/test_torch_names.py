@@ -117,6 +117,7 @@ with pytest.raises(tc.TensorcastError, match="{feature}.* relies on a private na
     ],
     ids=["TypedTensor", "pack", "compiled cast_forward", "DataParallel"],
 )
+@pytest.mark.slow
 def test_a_name_that_moved_breaks_only_its_feature(removal, feature, use):
     program = MOVED.format(removal=removal, feature=feature, use=use)
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

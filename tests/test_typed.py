@@ -249,6 +249,7 @@ def test_formatting_and_slots():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_compiled(backend):
     torch.compiler.reset()
     model = nn.Sequential(nn.Linear(4, 4), nn.Conv2d(3, 2, 1), nn.ReLU(inplace=True), nn.Flatten())

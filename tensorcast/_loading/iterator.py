@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from .._base.torch_private import has_lost_a_worker
 from .._convert.hooks import BEFORE, Steps, has_no_hooks, settled
+from .frameworks import warn_of_stripping
 from .prefetch import Sender, Sent, ToPin
 from .source import Source, may_read_ahead, sender_for
 from .streams import side_stream
@@ -120,6 +121,8 @@ class Pass(Iterator[Any]):
         transfer = self.source.transfer
         if fetcher.sender:
             batch = fetcher.sender.receive(batch)
+        if self.source.warns and transfer.plain and not transfer.keep_type:
+            self.source.warns = not warn_of_stripping(batch)
         if has_no_hooks(transfer):
             return settled(transfer).whole.apply(batch)
         steps = Steps(transfer)
@@ -162,10 +165,10 @@ class Pass(Iterator[Any]):
         self.queue.clear()
         self.fetches.close()
         fetcher.give_back()
-        ours = fetcher.loader is source.twin
-        if ours and self.cut_short and source.resume is None and hasattr(source.twin, "state_dict"):
-            source.resume = source.twin.state_dict()
-        if ours and (self.cut_short or not source.twin.persistent_workers):
+        ours = fetcher.loader is source.copy
+        if ours and self.cut_short and source.resume is None and hasattr(source.copy, "state_dict"):
+            source.resume = source.copy.state_dict()
+        if ours and (self.cut_short or not source.copy.persistent_workers):
             source.stop(fetcher.batches)
         fetcher.batches = fetcher.loader = None  # type: ignore[assignment]
 
