@@ -32,6 +32,16 @@ def to_plain(
     result: T = convert(batch, keep, None, None, True, None)
     return result
 
+# %% ../nbs/api/06_cast.ipynb #1ebafe75
+def restore_types(
+    batch: T,  # The tensors that are to get their classes back
+    *,
+    like: Any,  # The batch that `batch` was made from, with its subclasses
+) -> T:
+    "Give each tensor in `batch` the class and metadata of the one at the same path in `like`."
+    result: T = _restore(outline(batch), outline(like), (), {})
+    return result
+
 # %% ../nbs/api/06_cast.ipynb #3d58157f
 def _like(tensor: Tensor, like: Tensor) -> Tensor:
     if tensor is like or not (type(tensor) is Tensor or is_decorated(tensor)):
@@ -56,57 +66,36 @@ def _counterparts(node: Node, like: Node, path: Path) -> dict[Any, Node]:
         )
     return others
 
-# %% ../nbs/api/06_cast.ipynb #bea0334e
-def _is_new(key: Any, others: dict[Any, Node]) -> bool:
-    "Whether `like` lacks this field, or has `None` in its place."
-    return key not in others or others[key].value is None
+# %% ../nbs/api/06_cast.ipynb #3d5aab85
+def _restore(node: Node, like: Node, path: Path, done: dict[tuple[Node, Node], Any]) -> Any:
+    "`done` keeps each pair's result, so that an object that appears twice stays one object."
+    refuse_cycle(node, path)
+    if not node.holds and not node.loops:
+        return node.value
+    if (like.kind is TENSOR) != (node.kind is TENSOR):
+        raise refusal(
+            path,
+            f"the batch has a {type(node.value).__name__} here and `like` has a "
+            f"{type(like.value).__name__}. Restore only the part that they have in common.",
+        )
+    if (node, like) not in done:
+        if node.kind is TENSOR:
+            done[node, like] = _like(node.value, like.value)
+        else:
+            done[node, like] = _fill(node, _counterparts(node, like, path), path, done)
+    return done[node, like]
 
-# %% ../nbs/api/06_cast.ipynb #57b7ab60
-class _Restorer:
-    "Goes through two outlines side by side."
-
-    def __init__(self) -> None:
-        self.done: dict[tuple[Node, Node], Any] = {}
-
-    def restore(self, node: Node, like: Node, path: Path) -> Any:
-        refuse_cycle(node, path)
-        if not node.holds and not node.loops:
-            return node.value
-        if (node, like) not in self.done:
-            if (like.kind is TENSOR) != (node.kind is TENSOR):
-                ours, theirs = type(node.value).__name__, type(like.value).__name__
-                raise refusal(
-                    path,
-                    f"the batch has a {ours} here and `like` has a {theirs}. "
-                    "Restore only the part that they have in common.",
-                )
-            self.done[node, like] = (
-                _like(node.value, like.value)
-                if node.kind is TENSOR
-                else self.fill(node, _counterparts(node, like, path), path)
-            )
-        return self.done[node, like]
-
-    def fill(self, node: Node, others: dict[Any, Node], path: Path) -> Any:
-        children = [
-            self.fill(child, others, path)
-            if key is INLINE
-            else child.value
-            if _is_new(key, others)
-            else self.restore(child, others[key], extend(path, key))
-            for key, child in node.items()
-        ]
-        return node.update(children, path)
-
-# %% ../nbs/api/06_cast.ipynb #1ebafe75
-def restore_types(
-    batch: T,  # The tensors that are to get their classes back
-    *,
-    like: Any,  # The batch that `batch` was made from, with its subclasses
-) -> T:
-    "Give each tensor in `batch` the class and metadata of the one at the same path in `like`."
-    result: T = _Restorer().restore(outline(batch), outline(like), ())
-    return result
+# %% ../nbs/api/06_cast.ipynb #43cc3169
+def _fill(node: Node, others: dict[Any, Node], path: Path, done: Any) -> Any:
+    children = []
+    for key, child in node.items():
+        if key is INLINE:
+            children.append(_fill(child, others, path, done))
+        elif key in others and others[key].value is not None:
+            children.append(_restore(child, others[key], extend(path, key), done))
+        else:  # A new field has no class to get back
+            children.append(child.value)
+    return node.update(children, path)
 
 # %% ../nbs/api/06_cast.ipynb #07a361b4
 def to_dtype(

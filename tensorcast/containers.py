@@ -16,6 +16,28 @@ from .errors import TensorcastError
 # %% ../nbs/api/19_containers.ipynb #253fb212
 T = TypeVar("T")
 
+# %% ../nbs/api/19_containers.ipynb #f5d6850d
+def register_container(
+    cls: type[T],  # The class. Its subclasses follow the same rule
+    *,
+    flatten: Callable[[T], Mapping[Any, Any] | Sequence[Any]],  # The children, in a dict or a list
+    rebuild: Callable[[T, Any], T],  # A new object, from the old one and new children in that form
+    size: Callable[[T], int] | None = None,  # How many samples it holds
+    select: Callable[[T, slice], T] | None = None,  # The samples in a slice, for `split`
+    join: Callable[[list[T]], T] | None = None,  # The parts as one, for `concat`
+) -> None:
+    "Say how `cls` is opened and rebuilt, and optionally how it is cut and joined."
+    samples = {"size": size, "select": select, "join": join}
+    given = {name: fn for name, fn in samples.items() if fn is not None}
+    for name, fn in {"flatten": flatten, "rebuild": rebuild, **given}.items():
+        if not callable(fn):
+            raise TensorcastError(f"`{name}` must be a function, not {fn!r}.")
+    if given and size is None:
+        raise TensorcastError("`select` and `join` need `size`. Pass that too.")
+    kind = _Registered(flatten, rebuild)
+    vars(kind).update(given)
+    _register(cls, kind)
+
 # %% ../nbs/api/19_containers.ipynb #1a19d16d
 class _Registered(Kind):
     opens = needs_real_tensors = True
@@ -52,28 +74,6 @@ def _register(cls: type, kind: Kind) -> None:
         raise TensorcastError(f"the rule for {cls.__name__} is fixed. Register a subclass of it.")
     REGISTERED[cls] = kind
     KINDS.clear()
-
-# %% ../nbs/api/19_containers.ipynb #f5d6850d
-def register_container(
-    cls: type[T],  # The class. Its subclasses follow the same rule
-    *,
-    flatten: Callable[[T], Mapping[Any, Any] | Sequence[Any]],  # The children, in a dict or a list
-    rebuild: Callable[[T, Any], T],  # A new object, from the old one and new children in that form
-    size: Callable[[T], int] | None = None,  # How many samples it holds
-    select: Callable[[T, slice], T] | None = None,  # The samples in a slice, for `split`
-    join: Callable[[list[T]], T] | None = None,  # The parts as one, for `concat`
-) -> None:
-    "Say how `cls` is opened and rebuilt, and optionally how it is cut and joined."
-    samples = {"size": size, "select": select, "join": join}
-    given = {name: fn for name, fn in samples.items() if fn is not None}
-    for name, fn in {"flatten": flatten, "rebuild": rebuild, **given}.items():
-        if not callable(fn):
-            raise TensorcastError(f"`{name}` must be a function, not {fn!r}.")
-    if given and size is None:
-        raise TensorcastError("`select` and `join` need `size`. Pass that too.")
-    kind = _Registered(flatten, rebuild)
-    vars(kind).update(given)
-    _register(cls, kind)
 
 # %% ../nbs/api/19_containers.ipynb #eab57ff5
 def register_leaf(

@@ -44,15 +44,6 @@ def to_device(
     result: T = convert(batch, keep, as_device(device), non_blocking, False, None)
     return result
 
-# %% ../nbs/api/05_transfer.ipynb #fff61d18
-def _check_hooks(hooks: Any) -> None:
-    has_hook = isinstance(hooks, nn.Module) or any(hasattr(hooks, name) for name in HOOKS)
-    if hooks is not None and (isinstance(hooks, type) or not has_hook):
-        raise TensorcastError(
-            f"`hooks` must be an object with one of the methods {', '.join(HOOKS)}; got "
-            f"{hooks!r:.60}."
-        )
-
 # %% ../nbs/api/05_transfer.ipynb #572a1a52
 class Transfer:
     "How a batch reaches a model. Call it on a batch, or hand it to a loader, wrapper or adapter."
@@ -70,7 +61,12 @@ class Transfer:
         hooks: Any = None,  # An object that defines some of the three hooks, such as a model
         non_blocking: bool | None = None,  # By default, asynchronous only where that is safe
     ) -> None:
-        _check_hooks(hooks)
+        has_hook = isinstance(hooks, nn.Module) or any(hasattr(hooks, name) for name in HOOKS)
+        if hooks is not None and (isinstance(hooks, type) or not has_hook):
+            raise TensorcastError(
+                f"`hooks` must be an object with one of the methods {', '.join(HOOKS)}; got "
+                f"{hooks!r:.60}."
+            )
         self.device: Any = device
         self.dtype: Any = dtype
         self.memory_format: Any = memory_format

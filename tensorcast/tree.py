@@ -39,17 +39,6 @@ def map_tensors(
     result: T = patterns_of(keep=keep).walk(batch, rule)
     return result
 
-# %% ../nbs/api/18_tree.ipynb #b67f868b
-def _named(node: Node, path: Path, seen: set[Node] | None) -> Iterator[tuple[str, Tensor]]:
-    if not node.holds or (seen and node in seen):
-        return
-    if seen is not None:
-        seen.add(node)
-    if node.kind is TENSOR:
-        yield ".".join(path), node.value
-    for key, child in node.items():
-        yield from _named(child, extend(path, key), seen)
-
 # %% ../nbs/api/18_tree.ipynb #efcd765f
 def named_tensors(
     batch: Any,  # A tensor, or any nesting of containers with tensors inside
@@ -62,3 +51,14 @@ def named_tensors(
         return _named(root, (), set())
     refuse_explosion(root)
     return _named(root, (), None)
+
+# %% ../nbs/api/18_tree.ipynb #b67f868b
+def _named(node: Node, path: Path, seen: set[Node] | None) -> Iterator[tuple[str, Tensor]]:
+    if not node.holds or (seen and node in seen):
+        return
+    if seen is not None:
+        seen.add(node)
+    if node.kind is TENSOR:
+        yield ".".join(path), node.value
+    for key, child in node.items():
+        yield from _named(child, extend(path, key), seen)

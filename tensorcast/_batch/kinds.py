@@ -34,10 +34,8 @@ from tensorcast._batch.objects import (
     Record,
 )
 
-# %% ../../nbs/internals/batch/12_kinds.ipynb #6bc9b801
-SCALARS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
-
 # %% ../../nbs/internals/batch/12_kinds.ipynb #b8e717fd
+SCALARS: frozenset[type] = frozenset({str, bytes, int, float, bool, complex, type(None)})
 BUILT_IN: dict[type, Kind] = {Tensor: TENSOR, list: SEQUENCE, tuple: SEQUENCE, dict: DICT}
 
 # %% ../../nbs/internals/batch/12_kinds.ipynb #f325abfd
@@ -115,6 +113,6 @@ class _Kinds(dict[type, Kind]):
         kind = self[cls] = _choose(cls)
         return kind
 
-# %% ../../nbs/internals/batch/12_kinds.ipynb #700c39f4
+
 KINDS = _Kinds()
 kind_of = KINDS.__getitem__

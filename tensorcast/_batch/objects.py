@@ -103,7 +103,7 @@ class _Dict(Kind):
     def rebuild(self, obj: Any, children: list[Any]) -> Any:
         return dict(zip(obj, children, strict=True))
 
-# %% ../../nbs/internals/batch/10_objects.ipynb #c774b76a
+
 TENSOR = Kind()
 SEQUENCE: Kind = _Sequence()
 DICT: Kind = _Dict()
@@ -215,22 +215,7 @@ def _add_views(mapping: Any) -> None:
 
 
 _add_views(dict)
-
 _add_views(OrderedDict)
-
-# %% ../../nbs/internals/batch/10_objects.ipynb #d5819669
-def _native_base(cls: type) -> Any:
-    return next(
-        base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), BuiltinFunctionType)
-    )
-
-# %% ../../nbs/internals/batch/10_objects.ipynb #2b5d17aa
-def _uncopyable_error(obj: Any, native: type) -> TensorcastError:
-    return TensorcastError(
-        f"cannot copy a {type(obj).__name__}, because its base {native.__name__} has "
-        "state that Python cannot read. Describe it with `register_container`, or leave "
-        "it alone with `register_leaf`."
-    )
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #c5b59813
 def _is_tensors(value: Any) -> bool:
@@ -249,7 +234,9 @@ class Record(Kind):
 
     def __init__(self, cls: type, *, declared: bool = True, own_to: bool = False) -> None:
         self.items = next((_ITEMS[base] for base in cls.__mro__ if base in _ITEMS), None)
-        self.native = _native_base(cls)
+        self.native: Any = next(  # The nearest base that is written in C
+            base for base in cls.__mro__ if type(vars(base).get("__new__")) is BuiltinFunctionType
+        )
         self.wraps: tuple[type, ...] = ()
         if not self.items and issubclass(cls, Mapping | Sequence):
             self.wraps = (dict, OrderedDict) if issubclass(cls, Mapping) else (list, tuple)
@@ -293,7 +280,11 @@ class Record(Kind):
         elif self.native in (object, SimpleNamespace):
             new = self.native.__new__(type(obj))
         else:
-            raise _uncopyable_error(obj, self.native)
+            raise TensorcastError(
+                f"cannot copy a {type(obj).__name__}, because its base {self.native.__name__} has "
+                "state that Python cannot read. Describe it with `register_container`, or leave "
+                "it alone with `register_leaf`."
+            )
         if not state:
             return new
         if type(items) is dict and getattr(obj, "__dict__", None) is obj:

@@ -54,16 +54,6 @@ class Rule:
 
 _UNCHANGED = Rule(unchanged)
 
-# %% ../../nbs/internals/batch/15_walk.ipynb #6993b21b
-MAX_DEPTH = 100
-
-
-def _depth_error() -> TensorcastError:
-    return TensorcastError(
-        f"the batch is nested more than {MAX_DEPTH} levels deep. Flatten it, or leave the object "
-        "that holds this part alone with `register_leaf`."
-    )
-
 # %% ../../nbs/internals/batch/15_walk.ipynb #9bc64440
 def cycle_error(container: Any) -> TensorcastError:
     return TensorcastError(
@@ -83,6 +73,7 @@ def _same_contents(first: Any, second: Any) -> bool:
     )
 
 # %% ../../nbs/internals/batch/15_walk.ipynb #3f07d601
+MAX_DEPTH = 100
 _OPEN: Any = object()  # The result of a container whose children are being visited
 
 
@@ -128,7 +119,10 @@ class Walk:
             if len(keys) == 1 and next(iter(keys)) is INLINE:
                 depth -= 1  # A container and its store are one level
         if depth >= MAX_DEPTH:
-            raise _depth_error()
+            raise TensorcastError(
+                f"the batch is nested more than {MAX_DEPTH} levels deep. Flatten it, or leave the "
+                "object that holds this part alone with `register_leaf`."
+            )
         if len(values) > 8 and SCALARS.issuperset(map(type, values)):
             return self.close(node, kind, keys, values, False)
 
