@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from numbers import Real
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +42,7 @@ from tensorcast._amp.reduction import (
     refuse_weights_under_join,
 )
 from ._amp.scaling import LossScaler
-from ._amp.updates import prepare_gradients
+from ._amp.updates import Misses, read_and_clip, step_unless, unscale
 from ._base.arguments import DtypeLike, as_count, as_dtype, as_flag, as_positive
 from ._base.torch_private import unwrap
 from .boundary import Casts, require_casts
@@ -52,7 +53,7 @@ class StepResult(NamedTuple):
     "What `AmpStepper.step` did."
 
     stepped: bool  # The optimizer updated the weights
-    overflowed: bool  # The gradients were not finite, so the update was skipped
+    overflowed: bool  # The gradients were not finite, so they were not used
     grad_norm: float | None  # The gradients' total norm, after unscaling and before clipping
 
 # %% ../nbs/api/14_amp.ipynb #dd08c2bd
@@ -70,6 +71,7 @@ class AmpStepper:
         clip_norm: float | None = None,  # Clip the gradients' total norm to this
         scheduler: Any = None,  # One of torch's or timm's, or a list. Advanced after each update
         init_scale: float = 2.0**16,  # The first loss scale for float16
+        wait: bool = False,  # Wait for an accelerator in each update, to skip a bad one entirely
     ) -> None:
         check_optimizers(model, optimizer)
         refuse_prepared(model, *listed(optimizer), *listed(scheduler))
@@ -94,6 +96,7 @@ class AmpStepper:
                 require_casts(norm, Casts(torch.float32, self.dtype, plain=False))
         self._masters = Masters(unwrap(model), optimizer, self.dtype) if half else None
         self._group, self._inside, self._updates = Group(), False, 0
+        self.wait, self._misses = as_flag("wait", wait), Misses()
         for each in listed(optimizer):
             with suppress(AttributeError):  # Some wrappers of optimizers take no hooks
                 each.register_step_pre_hook(partial(_refuse_open_group, weakref.ref(self)))
@@ -197,6 +200,7 @@ class AmpStepper:
 
     def full_state_dict(self) -> dict[str, Any]:
         "A copy of the bare model's `state_dict` in float32, from the masters if there are any."
+        self._misses.report(self._misses.count)
         state = unwrap(self.model).state_dict(keep_vars=True)
         for name, value in state.items():
             if isinstance(value, Tensor):
@@ -207,6 +211,7 @@ class AmpStepper:
 
     def state_dict(self) -> dict[str, Any]:
         "All but the model's own state: optimizers, scaler, schedulers, masters and an open group."
+        self._misses.report(self._misses.count)
         return state_of(self)
 
     def load_state_dict(
@@ -218,6 +223,7 @@ class AmpStepper:
 
 # %% ../nbs/api/14_amp.ipynb #e5a0e5c5
 def _check_numbers(dtype: torch.dtype, half: bool, trained: list[Tensor], clip_norm: Any) -> None:
+    "float16 parameters need masters: unscaling in float16 would lose what scaling has saved."
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise TensorcastError(f"`dtype` must be float16, bfloat16 or float32, not {dtype}.")
     if dtype is torch.float16 and not half and any(p.dtype is dtype for p in trained):
@@ -232,6 +238,7 @@ def _check_numbers(dtype: torch.dtype, half: bool, trained: list[Tensor], clip_n
 
 # %% ../nbs/api/14_amp.ipynb #ba4e1866
 def _refuse_open_group(stepper: Any, *arguments: Any) -> None:
+    "A step of the user's own would apply part of a group, with gradients that are still scaled."
     if (owner := stepper()) is not None and owner._group.count:
         raise TensorcastError(
             "the optimizer was stepped in the middle of a group. Remove the call of "
@@ -295,21 +302,86 @@ def _backward(stepper: "AmpStepper", loss: Tensor, size: Weight | None, closes: 
     if stepper._masters and (closes or not reduction.ddp):  # DDP reduces the model's own gradients
         stepper._masters.take_gradients()
 
-# %% ../nbs/api/14_amp.ipynb #a69d4337
+# %% ../nbs/api/14_amp.ipynb #e69b9a10
 def _update(stepper: "AmpStepper", group: Group) -> StepResult:
-    "End `group`, whose last backward pass has run."
+    "End `group`. The schedulers come last, so that the update is whole even if one raises."
     masters, scaler = stepper._masters, stepper.scaler
-    trained = parameters_of(stepper.optimizer)
-    norm = prepare_gradients(trained, group.scale or 1.0, group.unit, masters, stepper.clip_norm)
+    trained = [p for p in parameters_of(stepper.optimizer) if p.grad is not None]
+    total = unscale(trained, group.scale or 1.0)
+    if not (_is_free_to_read(total) or stepper.wait or scaler.is_enabled()):
+        return _update_on_device(stepper, trained, total, group.unit)
+    norm = read_and_clip(trained, total, group.unit, masters, stepper.clip_norm)
     if norm is None:
         return StepResult(False, False, None)
-    finite = math.isfinite(norm)
-    if finite:
-        step_all(stepper.optimizer, first=not stepper._updates)
-        if masters:
-            masters.publish()
-        stepper._updates += 1
+    if finite := math.isfinite(norm):
+        with _updating(stepper):
+            step_all(stepper.optimizer)
     scaler.advance(finite)
     if finite:
         advance(stepper.scheduler, stepper._updates)
     return StepResult(finite, not finite, norm)
+
+# %% ../nbs/api/14_amp.ipynb #69c1378d
+def _is_free_to_read(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+# %% ../nbs/api/14_amp.ipynb #0b9597bd
+@contextmanager
+def _updating(stepper: "AmpStepper") -> Iterator[None]:
+    try:
+        yield
+        stepper._updates += 1
+    finally:
+        if stepper._masters:  # Even after an error, so that the model agrees with its masters
+            stepper._masters.publish()
+
+# %% ../nbs/api/14_amp.ipynb #eeeb9250
+def _update_on_device(
+    stepper: "AmpStepper", trained: list[Tensor], norm: Tensor, weight: Weight
+) -> StepResult:
+    if stepper._masters:  # The host cannot ask whether the model was written to
+        stepper._masters.merge()
+    if stepper.clip_norm is not None:
+        nn.utils.clip_grads_with_norm_(trained, stepper.clip_norm, norm)
+    if isinstance(weight, Tensor):
+        norm = torch.where(weight.to(norm.device) == 0, -1, norm)
+    overflowed = ~norm.isfinite()
+    bad = overflowed | (norm < 0)
+    with _updating(stepper):
+        skips = step_unless(bad, stepper.optimizer)
+    advance(stepper.scheduler, stepper._updates)
+    if not skips or listed(stepper.scheduler):
+        stepper._misses.add(bad)
+    return _Unread._make((~bad if skips else True, overflowed, norm))
+
+# %% ../nbs/api/14_amp.ipynb #79d6efdd
+class _Unread(StepResult):
+    "A result that holds tensors, and reads each when it is asked for. A norm of -1 is `None`."
+
+    __slots__ = ()
+    stepped, overflowed, grad_norm = (property(itemgetter(index)) for index in range(3))  # type: ignore[assignment]
+
+    def __getitem__(self, index: Any) -> Any:
+        value: Any = super().__getitem__(index)
+        if isinstance(index, slice):
+            return tuple(self[each] for each in range(3)[index])
+        value = value.item() if isinstance(value, Tensor) else value
+        return None if value == -1 else value
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self[:])
+
+    def __eq__(self, other: object) -> bool:
+        return self[:] == (other[:] if isinstance(other, _Unread) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self[:])
+
+    def __repr__(self) -> str:
+        return repr(StepResult(*self))
+
+    def __reduce__(self) -> Any:
+        return StepResult, self[:]

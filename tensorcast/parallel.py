@@ -199,6 +199,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
 
 # %% ../nbs/api/15_parallel.ipynb #002d968d
 def _indexed(device: DeviceLike) -> torch.device:
+    "A tensor's device has an index, so `cuda` would not compare equal to it."
     result = as_device(device)
     if result.index is None and result.type not in ("cpu", "meta"):  # pragma: no cover
         return torch.device(result.type, torch.accelerator.current_device_index())
@@ -215,6 +216,7 @@ def _as_devices(device_ids: Sequence[DeviceLike] | None) -> list[torch.device]:
 
 # %% ../nbs/api/15_parallel.ipynb #25c33d45
 def _check_device(module: nn.Module, device: torch.device) -> None:
+    "The first replica uses the model's own buffers, and the model can be moved at any time."
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if tensor.device != device:
             raise TensorcastError(

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from tensorcast import AmpStepper, DataParallel, TensorcastError, cast_forward
+from tensorcast._amp.masters import _checksums
 
 MODES = [("fp32", False), ("bf16", False), ("fp16", False), ("bf16", True), ("fp16", True)]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -339,3 +340,23 @@ def test_half_weights_with_several_models_buffers_and_frozen_parts():
     weights, state = checkpoint(stepper)
     other.load_state_dict(weights), resumed.load_state_dict(state)
     torch.testing.assert_close(resumed.full_state_dict(), stepper.full_state_dict(), rtol=0, atol=0)
+
+
+def test_a_state_from_a_newer_release_is_refused():
+    with pytest.raises(TensorcastError, match="needs a newer tensorcast"):
+        stepper_of().load_state_dict({"format": 3})
+
+
+def test_half_weights_refuse_a_wrapper_with_parameter_lists_of_its_own():
+    model = parts()[0]
+    wrapper = pytest.importorskip("timm.optim").Lookahead(torch.optim.SGD(model.parameters()))
+    wrapper.param_groups = [{"params": list(model.parameters())}]
+    with pytest.raises(TensorcastError, match="Leave `half_weights` off"):
+        AmpStepper(model, wrapper, "bf16", half_weights=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (1,)])
+def test_a_checksum_sees_a_change_of_sign(shape):
+    ones = torch.ones(shape).half()
+    assert _checksums([ones]) != _checksums([-ones])
+    assert len(_checksums([ones.to("meta")] * 3)) == 3

@@ -1,6 +1,7 @@
 """AmpStepper beyond one plain optimizer: GANs, lists, timm, NaNs, failures and frameworks."""
 
 import copy
+import itertools
 import math
 import pickle
 
@@ -343,7 +344,29 @@ def last_after_the_forward_pass(rank):
         output.mean()
 
 
+def a_nan_on_one_rank_without_a_wait(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def sharded(model):
+        return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tensorcast.amp._is_free_to_read", lambda tensor: False)
+        for wrap, fused in itertools.product((DistributedDataParallel, sharded), (None, True)):
+            check_an_uneven_group(rank, wrap(two_layers()))
+            model = wrap(two_layers())
+            optimizer = AdamW(model.parameters(), weight_decay=0, fused=fused)
+            stepper = AmpStepper(model, optimizer, "fp32", clip_norm=1)
+            with stepper.autocast():
+                loss = model(X[0]).mean() * (math.nan if rank else 1)
+            assert stepper.step(loss, 6)[:2] == (not fused, True)
+            for ours, old in zip(model.parameters(), two_layers().parameters(), strict=True):
+                assert torch.equal(ours.full_tensor() if wrap is sharded else ours, old)
+
+
 ON_TWO_RANKS = [
+    a_nan_on_one_rank_without_a_wait,
     several_ddp_wrappers,
     another_backward_pass_and_bucket_views,
     fsdp2_that_holds_gradients_back,

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import pickle
+import sys
 import threading
 import types
 import warnings
@@ -397,3 +398,69 @@ def test_a_used_wrapper_pickles_without_what_it_has_remembered():
     output, stored = parallel(x), pickle.dumps(parallel)
     assert not any(name in stored for name in (b"tensorcast._", b"_warned", b"\x07_memory"))
     assert torch.equal(pickle.loads(stored)(x), output)
+
+
+@pytest.fixture
+def torchs_replication(monkeypatch):
+    "torch's own `replicate`, as on distinct GPUs, with clones in place of its broadcast."
+
+    def broadcast(tensors, devices, detach=False):
+        tensors = [x.detach() if detach else x for x in tensors]
+        return [tensors, *([x.clone() for x in tensors] for _ in devices[1:])]
+
+    module = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(module, "_get_device_index", lambda device, optional: device)
+    monkeypatch.setattr(module, "_broadcast_coalesced_reshape", broadcast)
+    monkeypatch.setattr("tensorcast._parallel.replicas._are_distinct_gpus", lambda devices: True)
+
+
+class Totalling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(2, 2, bias=False)
+        self.register_buffer("assigned", torch.zeros(()))
+        self.register_buffer("in_place", torch.zeros(()))
+
+    def forward(self, x):
+        self.assigned = self.assigned + 1
+        self.in_place.add_(1)
+        return self.linear(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "error::tensorcast.TensorcastWarning")
+@pytest.mark.parametrize("how", ["plain", "whole", "part", "traced", "loaded"])
+def test_torchscript_as_on_two_gpus(torchs_replication, how, tmp_path):
+    plain = nn.Sequential(nn.Linear(2, 2), nn.Tanh() if how == "traced" else Totalling())
+    model = copy.deepcopy(plain)
+    if how == "part":
+        model[1] = torch.jit.script(model[1])
+    elif how == "traced":
+        model = torch.jit.trace(model, torch.ones(1, 2))
+    elif how != "plain":
+        model = torch.jit.script(model)
+    if how == "loaded":
+        model.save(tmp_path / "model.pt")
+        model = torch.jit.load(tmp_path / "model.pt")
+    wrapped = DataParallel(model, TWO)
+    for x in torch.rand(11, 2).split(5):  # The last batch has one sample
+        output, expected = wrapped(x), plain(x)
+        torch.testing.assert_close(output, expected)
+        (output.sum() + expected.sum()).backward()
+    torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()))
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+
+
+def test_a_hook_must_keep_the_form_of_the_arguments():
+    class Flattening(Transfer):
+        def on_after_batch_transfer(self, batch):
+            return 3
+
+    model = DataParallel(nn.Bilinear(1, 1, 1), TWO, transfer=Flattening())
+    with pytest.raises(TensorcastError, match="in the form that it was given") as caught:
+        model(torch.ones(2, 1), input2=torch.ones(2, 1))
+    assert "tensorcast: raised in replica 0 on cpu" in caught.value.__notes__
+
+
+def test_without_a_transfer_a_shard_is_only_moved():
+    model = DataParallel(nn.Identity(), ["meta", "meta"], transfer=False)
+    assert model(torch.ones(2, 3)).is_meta

@@ -17,6 +17,7 @@ from .masters import Masters
 from .optimizers import listed, parameters_of
 from .reduction import Reduction
 from .scaling import LossScaler
+from .updates import Misses
 from ..errors import TensorcastError, warn
 
 # %% ../../nbs/internals/amp/86_checkpoints.ipynb #f5a01e93
@@ -124,12 +125,13 @@ _PARTS = {"_group": Group, "_reduction": Reduction, "_masters": Masters, "scaler
 
 
 def flattened(attributes: dict[str, Any]) -> dict[str, Any]:
-    return attributes | {x: attributes[x].__getstate__() for x in _PARTS if attributes[x]}
+    kept = {name: value for name, value in attributes.items() if name != "_misses"}
+    return kept | {name: kept[name].__getstate__() for name in _PARTS if kept[name]}
 
 # %% ../../nbs/internals/amp/86_checkpoints.ipynb #68596a16
 def rebuilt(stored: dict[str, Any]) -> dict[str, Any]:
     "The attributes of a stepper that any release has pickled."
-    new: dict[str, Any] = {"_updates": 0} | stored
+    new: dict[str, Any] = {"_updates": 0, "wait": False, "_misses": Misses()} | stored
     if "_group" not in new:
         new["_group"] = Group(new.pop("_count"), new.pop("_weight"), new.pop("_unit"))
         model = new.pop("_ddp") or new["model"]

@@ -52,7 +52,7 @@ def _merged(exact: Tensor | None, half: Tensor) -> Tensor:
     if exact is None:
         return half.float()
     exact = exact.detach().to(half.device, torch.float32)
-    return torch.where(exact.to(half.dtype) == half, exact, half.float())
+    return torch.where(exact.to(half.dtype) == half, exact, half)
 
 # %% ../../nbs/internals/amp/81_masters.ipynb #f6d10228
 def _sum_of_bits(weight: Tensor) -> Tensor:

@@ -8,15 +8,15 @@ __all__ = ['listed', 'parameters_of', 'refuse_prepared', 'check_optimizers', 'ch
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #d0401f5f
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .._base.foreign import is_sharded, lineage
+from .._base.foreign import lineage
 from ..errors import TensorcastError, warn
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #d71ed87b
@@ -128,31 +128,38 @@ def advance(schedulers: Any, updates: int) -> None:
         elif not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
 
-# %% ../../nbs/internals/amp/80_optimizers.ipynb #9b1c5330
-@contextmanager
-def _undone_on_error(optimizers: list[Optimizer], device: str | None) -> Iterator[None]:
-    states = [{key: dict(state) for key, state in each.state.items()} for each in optimizers]
-    values = [value for each in states for state in each.values() for value in state.values()]
-    tensors = [x.detach() for x in (*parameters_of(optimizers), *values) if isinstance(x, Tensor)]
-    tensors = [x.to_local() if is_sharded(x) else x for x in tensors]  # type: ignore[attr-defined]
-    saved = [tensor.to(device, copy=True) for tensor in tensors]
-    try:
-        yield
-    except BaseException:
-        for tensor, old in zip(tensors, saved, strict=True):
-            tensor.copy_(old)
-        for optimizer, state in zip(optimizers, states, strict=True):
-            optimizer.state.clear()
-            optimizer.state.update(state)
-        raise
+# %% ../../nbs/internals/amp/80_optimizers.ipynb #6b02c775
+def _check_layouts(optimizer: Optimizer) -> None:
+    name, sparse = type(optimizer).__name__, isinstance(optimizer, SparseAdam)
+    strict = type(optimizer).__module__.startswith("torch.") and name not in ("SGD", "Adagrad")
+    grads = (p.grad for p in parameters_of(optimizer) if p.grad is not None)
+    if strict and any(grad.is_sparse != sparse for grad in grads):
+        raise TensorcastError(
+            f"{name} does not support {'dense' if sparse else 'sparse'} gradients. Give sparse "
+            "embeddings to SparseAdam or SGD, and the other parameters to a second optimizer."
+        )
 
-# %% ../../nbs/internals/amp/80_optimizers.ipynb #cea0f017
-def step_all(given: Any, first: bool) -> None:
-    "Step every optimizer. If one raises, none has."
-    optimizers = listed(given)
-    if len(optimizers) > 1:
-        optimizers.sort(key=lambda each: sum(p.numel() for p in parameters_of(each)))
-    whole = first and len(optimizers[-1].param_groups) > 1
-    with _undone_on_error(optimizers if whole else optimizers[:-1], "cpu" if whole else None):
-        for optimizer in optimizers:
+# %% ../../nbs/internals/amp/80_optimizers.ipynb #0119c7c5
+def _step_nested(remaining: list[Optimizer], *hook_arguments: Any) -> None:
+    while remaining:
+        optimizer = remaining.pop()
+        with ExitStack() as stack:
+            if remaining:
+                with suppress(AttributeError):  # Some wrappers of optimizers take no hooks
+                    hook = partial(_step_nested, remaining)
+                    stack.enter_context(optimizer.register_step_pre_hook(hook))
             optimizer.step()
+
+# %% ../../nbs/internals/amp/80_optimizers.ipynb #51214845
+def step_all(given: Any) -> None:
+    optimizers = listed(given)
+    for optimizer in optimizers:
+        _check_layouts(optimizer)
+    try:
+        _step_nested(list(optimizers))
+    except BaseException as error:
+        error.add_note(
+            "tensorcast: if an optimizer had begun its update, the weights before the failure are "
+            "already updated. Load a checkpoint to undo that."
+        )
+        raise

@@ -9,6 +9,7 @@ __all__ = ['replicate', 'Updates', 'run_in_threads']
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -32,10 +33,17 @@ def _replica(model: nn.Module, device: torch.device, first: bool) -> nn.Module:
             new.update({name: moved[tensor] for name, tensor in old.items()})
     return copies[model]
 
+# %% ../../nbs/internals/parallel/60_replicas.ipynb #7f3f42d9
+def _pairs(model: nn.Module, replica: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+    "Each module with its name and its copy. A scripted module's copy keeps its parts in C++."
+    for name, module in model.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            yield name, module, replica.get_submodule(name)
+
 # %% ../../nbs/internals/parallel/60_replicas.ipynb #e3525661
 def _rebind(model: nn.Module, replica: nn.Module) -> None:
     "Point methods that are stored on the instance at the replica."
-    copies = dict(zip(model.modules(), replica.modules(), strict=True))
+    copies = {module: copy for _, module, copy in _pairs(model, replica)}
     for module, copy in copies.items():
         finish_replica(copy)
         for name, value in vars(module).items():
@@ -43,19 +51,25 @@ def _rebind(model: nn.Module, replica: nn.Module) -> None:
                 vars(copy)[name] = MethodType(
                     value.__func__, copies.get(value.__self__, value.__self__)
                 )
-            elif name == "forward" and not isinstance(module, torch.jit.ScriptModule):
+            elif name == "forward":
                 raise TensorcastError(
                     f"the `forward` of a {type(module).__name__} was replaced by a function "
                     "tied to the original, so no replica would run. Use hooks, as `cast_forward` "
                     "does, and DistributedDataParallel for a compiled model."
                 )
 
+# %% ../../nbs/internals/parallel/60_replicas.ipynb #569ce4f2
+def _are_distinct_gpus(devices: Sequence[torch.device]) -> bool:
+    return all(d.type == "cuda" for d in devices) and len(set(devices)) == len(devices)
+
 # %% ../../nbs/internals/parallel/60_replicas.ipynb #7689c46a
 def replicate(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:
-    if all(d.type == "cuda" for d in devices) and len(set(devices)) == len(devices) > 1:
-        detach = not torch.is_grad_enabled()  # pragma: no cover (needs two GPUs)
-        replicas = nn.parallel.replicate(model, devices, detach)  # pragma: no cover
-    elif any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
+    if scripted and len(devices) == 1:  # A batch of one sample
+        return [model]
+    if len(devices) > 1 and _are_distinct_gpus(devices):
+        replicas = nn.parallel.replicate(model, devices, detach=not torch.is_grad_enabled())
+    elif scripted:
         raise TensorcastError("a TorchScript module is replicated only on distinct CUDA devices.")
     else:
         replicas = [_replica(model, device, index == 0) for index, device in enumerate(devices)]
@@ -82,18 +96,29 @@ class Updates:
     def __init__(self, model: nn.Module, replica: nn.Module) -> None:
         self.before = [
             (prefix, module, copy, _attributes(copy), dict(own_state(copy)[1]))
-            for (prefix, module), copy in zip(model.named_modules(), replica.modules(), strict=True)
+            for prefix, module, copy in _pairs(model, replica)
         ]
+        self.model, self.replica = model, replica
+        self.scripted = {
+            path: attrgetter(path)(replica)
+            for prefix, module in model.named_modules()
+            if isinstance(module, torch.jit.ScriptModule)
+            for path, _ in module.named_buffers(prefix, recurse=False)
+        }
 
     def keep_buffers(self) -> None:
         for _, module, copy, _, buffers in self.before:
             for name, buffer in own_state(copy)[1].items():
                 if name not in buffers or buffer is not buffers[name]:
                     own_state(module)[1][name] = buffer
+        for path, old in self.scripted.items():
+            if (new := attrgetter(path)(self.replica)) is not old:
+                owner, _, name = path.rpartition(".")
+                setattr(attrgetter(owner)(self.model) if owner else self.model, name, new)
 
     def lost(self) -> Iterator[str]:
-        for prefix, _, copy, attributes, _ in self.before:
-            for name, value in _attributes(copy).items():
+        for prefix, module, copy, attributes, _ in self.before:
+            for name, value in _attributes(copy).items() if copy is not module else ():
                 if not (_unchanged(attributes.get(name), value) or is_derived(copy, name)):
                     yield f"{prefix}.{name}" if prefix else name
 
