@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['TensorcastError', 'TensorcastWarning', 'GuessWarning', 'register_container', 'register_leaf', 'map_tensors',
            'named_tensors', 'to_plain', 'restore_types', 'to_dtype', 'to_device', 'Transfer', 'TypedTensor', 'describe',
-           'diagnose', 'pack', 'Packed', 'DeviceLoader', 'collate', 'BatchSpec', 'batch_size', 'split', 'take',
-           'concat', 'Collector', 'cast_forward', 'AmpStepper', 'DataParallel', 'DistributedDataParallel']
+           'diagnose', 'pack', 'Packed', 'DeviceLoader', 'CachedDataset', 'collate', 'BatchSpec', 'batch_size', 'split',
+           'take', 'concat', 'Collector', 'cast_forward', 'AmpStepper', 'DataParallel', 'DistributedDataParallel']
 
 # %% ../nbs/internals/99_package.ipynb #4eaea551
 from ._base.old_names import restore_old_names
 from .amp import AmpStepper
 from .boundary import cast_forward
+from .cache import CachedDataset
 from .cast import restore_types, to_dtype, to_plain
 from .collation import collate
 from .collector import Collector
@@ -50,6 +51,7 @@ _all_ = [
     pack,
     Packed,
     DeviceLoader,
+    CachedDataset,
     collate,
     BatchSpec,
     batch_size,

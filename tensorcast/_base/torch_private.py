@@ -269,7 +269,7 @@ def is_derived(module: nn.Module, name: str) -> bool:
     return reparametrised or name.startswith("_flat_weight")
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #72144b80
-@serves("`half_weights`")
+@serves("`half_weights` and the cache")
 def versions_of(tensors: Any) -> list[int]:
     "For each tensor, a number that rises when it is changed in place."
     return [tensor._version for tensor in tensors]

@@ -1,0 +1,100 @@
+"""Datasets for the cache's tests, in a module so that spawned workers can import them."""
+
+import os
+import random
+import signal
+import sys
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from tensorcast import CachedDataset
+
+
+class Made(Dataset):
+    "Item `i` is `make(i)`. With a `log`, each fetch appends its index to that file."
+
+    classes = ("cat", "dog")
+
+    def __init__(self, count, make, log=None):
+        self.count, self.make, self.log = count, make, log
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        if self.log:
+            with open(self.log, "a") as file:
+                file.write(f"{index}\n")
+        return self.make(index)
+
+
+class Scaled(Dataset):
+    def __init__(self, count=200):
+        self.labels, self.steps = list(range(count)), [abs]
+        self.weights, self.offsets = torch.ones(count), np.zeros(count)
+
+    def __len__(self):
+        return len(self.labels)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        value = self.labels[index] * self.weights[index].item() + self.offsets[index]
+        return float(self.steps[0](value) + getattr(self, "epoch", 0))
+
+
+def fetches(log):
+    return [int(line) for line in log.read_text().split()]
+
+
+def picture(index):
+    pixels = np.random.default_rng(index).integers(256, size=(6, 5, 3), dtype=np.uint8)
+    return Image.fromarray(pixels), index % 2
+
+
+def augment(item):
+    "Works in place, and draws from all three generators."
+    image, label = item
+    image.putpixel((random.randrange(5), np.random.randint(6)), (0, 0, 0))
+    return torch.tensor(np.array(image)).flatten() / 255 + torch.rand(90), label
+
+
+def augmented_picture(index):
+    return augment(picture(index))
+
+
+def train(dataset, **options):
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(90, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loader = DataLoader(dataset, 8, shuffle=True, **options)
+    for _ in range(2):
+        for x, y in loader:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    return model[1].weight.tolist(), torch.rand(1).item(), random.random(), np.random.rand()
+
+
+def block(index):
+    return torch.full((25_000,), float(index))
+
+
+if __name__ == "__main__":  # A job, on one rank or several
+    dataset = CachedDataset(Made(200, block, sys.argv[1]), name="blocks")
+    rank = int(os.environ.get("RANK", 0))
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+    for epoch in range(2):
+        share = range((rank + epoch) % 2, 200, 2)
+        loader = DataLoader(dataset, 16, sampler=share, num_workers=rank)
+        assert torch.cat([batch[:, -1] for batch in loader]).tolist() == list(share)
+        if "RANK" in os.environ:
+            torch.distributed.barrier()
+    assert "200 items" in repr(dataset)
+    if "die" in sys.argv:
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,577 @@
+"""CachedDataset: the same items and training, refusals, changes, bounds and files."""
+
+import copy
+import dataclasses
+import errno
+import itertools
+import multiprocessing
+import os
+import pickle
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cached as data
+import numpy as np
+import psutil
+import pytest
+import torch
+from cached import Made, Scaled, fetches
+from launch import torchrun
+from PIL import Image, ImageDraw
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
+from torchvision import tv_tensors
+
+from tensorcast import CachedDataset, DeviceLoader, TensorcastError, TensorcastWarning
+from tensorcast._loading import folders
+from tensorcast._loading.encoding import encode, same_item
+
+pytestmark = pytest.mark.filterwarnings("error::tensorcast.TensorcastWarning")
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def temp(tmp_path, monkeypatch):
+    "The folder in which caches are made."
+    (folder := tmp_path / "temp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    yield folder
+    # multiprocessing remembers a folder for its sockets, which may be in this one.
+    multiprocessing.current_process()._config.pop("tempdir", None)
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "fetches"
+
+
+def caches(temp):
+    return list(temp.glob("tensorcast-cache-*"))
+
+
+def epoch(dataset, **options):
+    return [item for batch in DataLoader(dataset, 32, collate_fn=list, **options) for item in batch]
+
+
+def from_the_cache(item):
+    dataset = CachedDataset([item] * 9)
+    return [dataset.__getitems__(range(9)) for _ in range(2)][1]
+
+
+@pytest.mark.parametrize(
+    ("workers", "method"),
+    [
+        (0, None),
+        (2, "fork"),
+        pytest.param(1, "spawn", marks=slow),
+        pytest.param(2, "forkserver", marks=slow),
+    ],
+)
+def test_training_is_the_same_bit_for_bit(workers, method, log):
+    dataset = CachedDataset(Made(60, data.picture, log), data.augment)
+    trained = data.train(dataset, num_workers=workers, multiprocessing_context=method)
+    assert trained == data.train(Made(60, data.augmented_picture), num_workers=workers)
+    assert set(fetches(log)) == set(range(60))
+    assert len(fetches(log)) <= 60 + 12 * max(workers, 1)
+    assert "60 items" in repr(dataset)
+
+
+def test_persistent_workers_behind_a_device_loader():
+    loader = DataLoader(
+        CachedDataset(Made(21, data.block)), 8, num_workers=1, persistent_workers=True
+    )
+    loader = DeviceLoader(loader, "cpu")
+    for _ in range(2):
+        assert torch.cat([batch[:, 0] for batch in loader]).tolist() == list(range(21))
+
+
+TENSORS = {
+    "permuted": lambda: torch.rand(4, 5, 3).permute(2, 0, 1),
+    "scalar": lambda: torch.tensor(True),
+    "empty": lambda: torch.zeros(0, 4),
+    "bfloat16": lambda: torch.rand(3).bfloat16(),
+    "strided": lambda: torch.arange(20)[3::4],
+    "expanded": lambda: torch.arange(3).expand(4, 3),
+    "conjugate": lambda: torch.rand(3, dtype=torch.cfloat).conj(),
+    "nan": lambda: torch.tensor([float("nan")]),
+    "sparse": lambda: torch.eye(3).to_sparse(),
+    "with a gradient": lambda: torch.rand(3, requires_grad=True),
+    "parameter": lambda: torch.nn.Parameter(torch.rand(3)),
+    "mask": lambda: tv_tensors.Mask(torch.ones(9, 2, 2, dtype=torch.uint8)[3]),
+}
+
+
+@pytest.mark.parametrize("kind", TENSORS)
+def test_a_tensor_comes_back(kind):
+    tensor = TENSORS[kind]()
+    for item in from_the_cache(tensor):
+        assert (type(item), item.requires_grad) == (type(tensor), tensor.requires_grad)
+        torch.testing.assert_close(item, tensor, rtol=0, atol=0, equal_nan=True)
+        if kind == "permuted":
+            assert item.stride() == tensor.stride()
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "RGB",
+        "L",
+        "1",
+        "P",
+        "RGBA",
+        "LA",
+        "CMYK",
+        "I",
+        "F",
+        "I;16",
+        "HSV",
+        "quantized",
+        "empty",
+        "PNG",
+        "JPEG",
+        "GIF",
+    ],
+)
+def test_an_image_comes_back(mode, tmp_path):
+    image = data.picture(1)[0]
+    if mode in ("PNG", "JPEG", "GIF"):
+        image.save(tmp_path / "file", mode)
+        image = Image.open(tmp_path / "file")
+    elif mode == "quantized":
+        image.putalpha(image.convert("L"))
+        image = image.quantize(8)
+    else:
+        image = image.crop((0, 0, 0, 0)) if mode == "empty" else image.convert(mode)
+    image.info["note"] = "kept"
+    for item in from_the_cache(image):
+        assert item == image
+        assert item.convert("RGBA") == image.convert("RGBA")
+
+
+@dataclasses.dataclass
+class Sample:
+    boxes: torch.Tensor
+    extra: dict
+
+
+def test_containers_and_metadata_come_back():
+    boxes = tv_tensors.BoundingBoxes(torch.rand(2, 4), format="XYWH", canvas_size=(8, 9))
+    array = np.asfortranarray(np.arange(6, dtype=np.int16).reshape(2, 3))
+    item = from_the_cache(Sample(boxes, {"array": array, "tags": {"a", "b"}, "path": Path("x")}))[4]
+    assert (item.boxes.format, item.boxes.canvas_size) == (boxes.format, (8, 9))
+    np.testing.assert_array_equal(item.extra.pop("array"), array, strict=True)
+    assert item.extra == {"tags": {"a", "b"}, "path": Path("x")}
+
+
+def test_items_are_compared_by_their_values():
+    def sample(value, text):
+        mask = tv_tensors.Mask(torch.full((2, 2), value))
+        mask.made_by = text
+        return encode(Sample(mask, {"image": data.picture(0), "nan": np.array([np.nan]), "s": {1}}))
+
+    assert same_item(sample(1, "one process"), sample(1, "another"))
+    assert not same_item(sample(1, ""), sample(2, ""))
+    assert not same_item(encode(data.picture(0)), encode(data.picture(2)))
+
+
+def test_a_row_is_stored_without_its_table():
+    dataset = CachedDataset(
+        TensorDataset(tv_tensors.Image(torch.rand(200, 3, 8, 8))), max_bytes=2e6
+    )
+    epoch(dataset)
+    assert "200 items" in repr(dataset)
+
+
+def test_the_transform_may_work_in_place():
+    def spoil(item):
+        item[0].add_(1), item[1].fill(7), ImageDraw.Draw(item[2]).point((0, 0), (9, 9, 9))
+        item[2].load()[1, 0] = item[2].getpixel((1, 0))[0] + 1, 0, 0
+        return item[0].item(), item[2].getpixel((1, 0))
+
+    original = torch.zeros(1), np.zeros(2), Image.new("RGB", (2, 1))
+    dataset = CachedDataset([original] * 9, spoil)
+    assert epoch(dataset) + epoch(dataset) + [dataset[0]] == [(1, (1, 0, 0))] * 19
+    assert not original[0].any() and not original[1].any() and not original[2].getbbox()  # noqa: PT018
+
+
+def test_a_dataset_may_reuse_its_buffer():
+    dataset = CachedDataset(Made(9, torch.zeros(1).fill_))
+    assert epoch(dataset) == epoch(dataset) == list(range(9))
+
+
+def holding(generator, draw):
+    return lambda index: draw(generator) < 1e-9  # Hardly ever acts
+
+
+RANDOM = {
+    "torch": lambda: lambda index: torch.rand(1) > 2,
+    "NumPy": lambda: lambda index: np.random.rand() > 2,
+    "Python": lambda: lambda index: random.random() > 2,
+    "one item only": lambda: lambda index: index == 77 and random.random() > 2,
+    "own torch": lambda: holding(torch.Generator(), lambda g: torch.rand(1, generator=g)),
+    "own NumPy": lambda: holding(np.random.default_rng(0), lambda g: g.random()),
+    "own Python": lambda: holding(random.Random(0), lambda g: g.random()),
+    "the system's": lambda: lambda index: os.urandom(8),
+    "a counter": lambda: (lambda counter: lambda index: next(counter))(itertools.count()),
+}
+
+
+@pytest.mark.parametrize("kind", RANDOM)
+def test_a_random_dataset_is_refused(kind):
+    dataset = CachedDataset(Made(100, RANDOM[kind]()))
+    for _ in range(2):
+        with pytest.raises(TensorcastError, match="Move the random part into `transform`"):
+            epoch(dataset)
+
+
+def test_the_refusal_comes_through_a_worker():
+    with pytest.raises(TensorcastError, match="moved torch's generator"):
+        epoch(CachedDataset(Made(9, RANDOM["torch"]())), num_workers=1)
+
+
+def test_a_generator_that_is_seeded_for_each_item_is_not_random():
+    own = random.Random()
+    dataset = Made(20, lambda index: (own.seed(index), own.random()))
+    assert epoch(CachedDataset(dataset)) == epoch(dataset)
+
+
+def test_threads_may_draw_while_another_fetches():
+    def make(index):
+        other.submit(random.random).result()
+        return index
+
+    dataset = CachedDataset(Made(50, make))
+    with ThreadPoolExecutor(1) as other, ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(dataset.__getitem__, [*range(50)] * 3)) == [*range(50)] * 3
+
+
+CHANGES = {
+    "set_epoch": lambda cached: cached.set_epoch(3),
+    "through the cache": lambda cached: setattr(cached, "steps", [np.negative]),
+    "on the dataset": lambda cached: setattr(cached.dataset, "steps", [lambda x: x + 1]),
+    "in a list": lambda cached: cached.steps.insert(0, np.sqrt),
+    "one label": lambda cached: cached.labels.__setitem__(131, 0),
+    "in a tensor": lambda cached: cached.weights.__setitem__(131, 2),
+    "in an array": lambda cached: cached.offsets.__setitem__(131, 2),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", CHANGES)
+def test_a_changed_dataset_starts_again(kind, workers, temp):
+    dataset = CachedDataset(inner := Scaled())
+    before = epoch(dataset, num_workers=workers)
+    CHANGES[kind](dataset)
+    with pytest.warns(TensorcastWarning, match="has changed") as warned:
+        assert epoch(dataset, num_workers=workers) == epoch(inner) != before
+    assert len(warned) == 1
+    assert "200 items" in repr(dataset)
+    assert len(list(temp.rglob("data.mdb"))) == 1
+
+
+def test_a_change_under_a_subset_is_seen_at_the_next_item():
+    inner = Scaled()
+    dataset = CachedDataset(Subset(ConcatDataset([inner]), range(100)))
+    epoch(dataset), epoch(dataset)
+    for number in (1, 2):
+        inner.set_epoch(number)
+        with pytest.warns(TensorcastWarning, match=r"dataset\.dataset\.datasets\[0\]\.epoch"):
+            assert dataset[7] == 7 + number
+    inner.set_epoch(2.0), setattr(inner, "steps", [abs])
+    assert dataset[7] == 9
+    dataset.dataset = [5] * 8
+    assert dataset[7] == 5
+
+
+def test_what_a_fetch_or_a_workers_start_changes_is_no_change(log):
+    class Lazy(Made):
+        def __getitem__(self, index):
+            self.file = self.file or open(os.devnull)  # noqa: SIM115
+            self.calls += 1
+            self.counts[index] += 1
+            self.shared[index] += 1
+            return super().__getitem__(index)
+
+    def start(worker):
+        torch.utils.data.get_worker_info().dataset.file = open(os.devnull)  # noqa: SIM115
+
+    for options in ({}, {"num_workers": 1}, {"num_workers": 2, "worker_init_fn": start}):
+        log.write_text("")
+        inner = Lazy(300, int, log)
+        inner.file, inner.calls, inner.counts = None, 0, [0] * 300
+        inner.shared = torch.zeros(300).share_memory_()
+        dataset = CachedDataset(inner)
+        for _ in range(3):
+            assert epoch(dataset, **options) == list(range(300))
+            inner.calls = 0
+        assert len(fetches(log)) <= 330
+
+
+def test_a_changed_file_is_found(tmp_path):
+    (file := tmp_path / "values").write_text("a" * 1000)
+    dataset = CachedDataset(Made(1000, lambda index: file.read_text()[index]))
+    epoch(dataset)
+    file.write_text("a" * 500 + "b" * 500)
+    for fetch in (lambda: epoch(dataset), lambda: dataset[777]):
+        with pytest.raises(TensorcastError, match="differs from the one in the cache"):
+            fetch()
+
+
+def test_one_hit_in_a_hundred_is_checked(log):
+    dataset = CachedDataset(Made(1000, int, log))
+    epoch(dataset), log.write_text(""), epoch(dataset)
+    assert len(fetches(log)) in (11, 12)
+
+
+def test_an_error_arrives_unchanged_and_is_not_cached(tmp_path):
+    dataset = CachedDataset(Made(3, lambda index: (tmp_path / "late").read_text()))
+    with pytest.raises(FileNotFoundError) as caught:
+        dataset[0]
+    assert not hasattr(caught.value, "__notes__")
+    (tmp_path / "late").write_text("here")
+    assert dataset[0] == "here"
+    assert list(CachedDataset([1, 2, 3])) == [1, 2, 3]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        yield 1
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: CachedDataset(Stream()), "map-style"),
+        (lambda: CachedDataset(DataLoader([1])), "map-style"),
+        (lambda: CachedDataset("images/"), "map-style"),
+        (lambda: CachedDataset([1], [abs]), "Compose"),
+        (lambda: CachedDataset([1], max_bytes="2GB"), "max_bytes"),
+        (lambda: CachedDataset([1], name=3), "name"),
+        (lambda: CachedDataset([lambda: 1])[0], "must pickle"),
+    ],
+)
+def test_mistakes(make, message):
+    with pytest.raises(TensorcastError, match=message):
+        make()
+
+
+def test_indices_of_any_kind():
+    dataset = CachedDataset(torch.arange(9))
+    for index in (3, np.int64(3), torch.tensor(3), torch.tensor([3]), -1, slice(2), [1, 2]) * 2:
+        assert torch.equal(dataset[index], torch.arange(9)[index])
+    assert dataset.__getitems__([5, 5, 3, 3]) == [5, 5, 3, 3]
+    assert CachedDataset({"a": 1, "b" * 999: 2})["b" * 999] == 2
+
+
+def test_getitems_never_bypasses_the_cache(log):
+    class Batched(Made):
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    class Doubled(CachedDataset):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)
+
+    for wrap in (lambda d: d, lambda d: Subset(d, range(100)), lambda d: ConcatDataset([d])):
+        log.write_text("")
+        dataset = wrap(CachedDataset(Batched(100, int, log), np.negative))
+        assert epoch(dataset) == epoch(dataset) == [-index for index in range(100)]
+        assert len(fetches(log)) <= 114
+    assert epoch(Doubled([1, 2])) == [2, 4]
+
+
+def test_a_getitems_that_works_on_the_whole_batch_is_refused():
+    class Padded(Made):
+        def __getitems__(self, indices):
+            return [self[index].ljust(max(indices)) for index in indices]
+
+    with pytest.raises(TensorcastError, match="collate_fn"):
+        epoch(CachedDataset(Padded(9, "x".__mul__)))
+
+
+def test_attributes_are_forwarded():
+    dataset = CachedDataset(Made(3, int))
+    assert dataset.classes == ("cat", "dog")
+    dataset.transform = str
+    assert (dataset[1], hasattr(dataset.dataset, "transform")) == ("1", False)
+    assert not hasattr(dataset, "targets")
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda d: pickle.loads(pickle.dumps(d))]
+)
+def test_a_copy_holds_no_items_and_outlives_the_original(clone, temp):
+    dataset = CachedDataset(Scaled(9), np.negative, max_bytes=1e6)
+    expected = epoch(dataset)
+    assert b"tensorcast._" not in pickle.dumps(dataset)
+    dataset = clone(dataset)
+    assert "0 items" in repr(dataset)
+    assert epoch(dataset) == expected
+    assert len(caches(temp)) == 1
+
+
+def test_one_name_never_mixes_different_datasets():
+    makers = [lambda i: i, lambda i: i + 1, lambda i: i + 2]
+    datasets = [CachedDataset(Made(50, make), name="x") for make in makers]
+    assert [epoch(each)[-1] for each in datasets] == [49, 50, 51]
+    assert "50 items" in repr(CachedDataset(Made(50, makers[1]), name="x"))
+    assert "0 items" in repr(CachedDataset(Made(50, makers[1]), name="y")).split(", ")
+
+
+@pytest.mark.parametrize("launcher", ["TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"])
+def test_two_jobs_do_not_share_a_name(launcher, monkeypatch, temp):
+    datasets = []
+    for job in "112":
+        monkeypatch.setenv(launcher, job)
+        datasets.append(CachedDataset([1], name="train"))
+    assert len(caches(temp)) == 2
+
+
+@slow
+def test_two_ranks_store_each_item_once(log, temp):
+    result = torchrun(data.__file__, str(log))
+    assert result.returncode == 0, result.stderr
+    assert len(fetches(log)) <= 200 + 2 * 12
+    assert not caches(temp)
+
+
+@pytest.mark.parametrize(("bound", "least"), [(1, 0), (1_000_000, 8)])
+def test_it_stops_at_its_bound(bound, least, temp):
+    dataset = CachedDataset(Made(40, data.block), max_bytes=bound)
+    for workers in (2, 0):
+        assert [item[-1] for item in epoch(dataset, num_workers=workers)] == list(range(40))
+    assert repr(dataset).endswith(" bytes, full)")
+    assert least <= len(dataset._cache.store) <= bound // 100_000
+    assert sum(file.stat().st_size for file in temp.rglob("data.mdb")) <= max(bound, 1 << 15)
+
+
+def test_it_stays_right_when_a_write_fails():
+    def limit_files(worker):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4_000_000, 4_000_000))
+
+    dataset = CachedDataset(Made(100, data.block), lambda item: item[-1].item())
+    for _ in range(2):
+        assert epoch(dataset, num_workers=1, worker_init_fn=limit_files) == list(range(100))
+    assert "32 items" in repr(dataset)
+    assert repr(dataset).endswith(" bytes, full)")
+
+
+@pytest.mark.parametrize("no_folder", [False, True])
+def test_it_stays_right_on_a_disk_that_is_full_already(no_folder, monkeypatch, temp):
+    def fail(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    usage = shutil.disk_usage(temp)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    if no_folder:
+        monkeypatch.setattr(Path, "mkdir", fail)
+    dataset = CachedDataset(range(9), max_bytes=1e9)
+    assert epoch(dataset) == epoch(dataset) == list(range(9))
+    assert repr(dataset) == "CachedDataset(range, 0 items, 0 bytes, full)"
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "used"),
+    [("0::/a/b", "a", "max", "anon"), ("4:memory:/a/b", "memory", "limit_in_bytes", "total_rss")],
+)
+def test_the_default_bound_knows_a_containers_limit(line, folder, limit, used, tmp_path):
+    files = {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:  8000 kB\n",
+        "proc/self/cgroup": f"3:cpu:/\n{line}\n",
+        "sys/fs/cgroup/a/b/memory.max": "max\n",
+        f"sys/fs/cgroup/{folder}/memory.{limit}": "5000\n",
+        f"sys/fs/cgroup/{folder}/memory.stat": f"file 7\n{used}_thp 9\n{used} 1000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        if name == "proc/meminfo":
+            assert folders.available_memory(tmp_path) == 8000 * 1024
+    assert folders.available_memory(tmp_path) == 4000
+    assert 0 < folders.Folder(None, None).bound <= psutil.virtual_memory().total / 2
+
+
+def test_a_workers_own_memory_does_not_grow():
+    def own_memory(item):
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    dataset = CachedDataset(Made(600, data.block), own_memory)
+    for _ in range(2):
+        sizes = list(DataLoader(dataset, 4, num_workers=1, collate_fn=max))
+        assert max(sizes) - sizes[10] < 10_000_000  # Of 60 MB
+
+
+def test_a_worker_killed_in_a_write_leaves_no_half_item():
+    def die():
+        dataset[0]
+        writing = dataset._cache.store.env.begin(write=True)
+        writing.put(b"1", b"half")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    dataset = CachedDataset(Made(9, data.block))
+    worker = multiprocessing.Process(target=die)
+    worker.start(), worker.join()
+    assert "1 items" in repr(dataset)
+    assert [item[-1] for item in epoch(dataset)] == list(range(9))
+    assert "9 items" in repr(dataset)
+
+
+@slow
+def test_workers_killed_at_any_moment():
+    def fill(start):
+        for index in itertools.count(start):
+            dataset[index % 500]
+
+    dataset = CachedDataset(Made(500, data.block))
+    for attempt in range(40):
+        worker = multiprocessing.Process(target=fill, args=[attempt * 12])
+        worker.start(), time.sleep(0.01 + attempt / 2000), worker.kill(), worker.join()
+    assert all(torch.equal(dataset[index], data.block(index)) for index in range(500))
+
+
+@slow
+def test_files_go_with_the_job_and_a_killed_jobs_go_with_the_next(log, temp):
+    subprocess.run([sys.executable, data.__file__, log], check=True)
+    assert not caches(temp)
+    assert subprocess.run([sys.executable, data.__file__, log, "die"]).returncode == -signal.SIGKILL
+    (left,) = caches(temp)
+    living = CachedDataset([1]), CachedDataset([2])
+    assert left not in caches(temp)
+    assert len(caches(temp)) == len(living)
+
+
+def test_files_go_with_the_dataset_while_another_loaders_worker_lives(temp):
+    dataset = CachedDataset([1])
+    iterator = iter(DataLoader(range(9), num_workers=1))
+    del dataset
+    assert not caches(temp)
+    assert len(list(iterator)) == 9
+
+
+def test_the_folder_is_private(temp):
+    mask = os.umask(0)
+    try:
+        dataset = CachedDataset([1], name="train")
+    finally:
+        os.umask(mask)
+    (folder,) = caches(temp)
+    files = [folder, *(each for each in folder.rglob("*") if not each.is_symlink())]
+    assert {file.stat().st_mode & 0o077 for file in files} == {0}
+    del dataset
+    folder.mkdir(), folder.chmod(0o777)
+    with pytest.raises(TensorcastError, match="other users have access"):
+        CachedDataset([1], name="train")
+    folder.rmdir(), (temp / "mine").mkdir(0o700), folder.symlink_to(temp / "mine")
+    with pytest.raises(TensorcastError, match="cannot keep a cache"):
+        CachedDataset([1], name="train")
+    assert (temp / "mine").exists()
