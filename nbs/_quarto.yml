@@ -21,19 +21,10 @@ website:
     style: docked
     contents:
       - {text: Start, href: index.ipynb}
-      - section: Tutorials
-        contents:
-          - {text: fastai, href: tutorials/01_fastai.ipynb}
-          - {text: Plain PyTorch, href: tutorials/02_pytorch.ipynb}
-          - tutorials/03_detection.ipynb
-          - tutorials/04_hugging_face.ipynb
-          - tutorials/05_lightning.ipynb
-          - tutorials/06_several_devices.ipynb
-          - tutorials/07_monai.ipynb
-          - switching.ipynb
+      - {section: Tutorials, contents: tutorials/*.ipynb}
+      - switching.ipynb
+      - {section: API, contents: api/*.ipynb}
       - {text: Why subclasses are slow, href: why_subclasses_are_slow.ipynb}
-      - section: API
-        contents: api/*.ipynb
       - benchmarks.ipynb
       - contributing.ipynb
       - section: Internals

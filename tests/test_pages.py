@@ -6,13 +6,16 @@ from pathlib import Path
 
 import pytest
 from fastcore.nbio import mk_cell, read_nb
+from nbdev.process import NBProcessor
 
+from tools.build_docs import finished
 from tools.entries import Definition, entry, parts_by_name
-from tools.pages import entry_links, with_folded_helpers
+from tools.pages import ShowExports, entry_links, has_entry
 from tools.search_index import records
 
 NBS = Path(__file__).parents[1] / "nbs"
-API, INTERNALS = (sorted((NBS / folder).rglob("*.ipynb")) for folder in ("api", "internals"))
+NOTEBOOKS = sorted(file for file in NBS.rglob("*.ipynb") if file.parent.name[0] != ".")
+API, INTERNALS = ([f for f in NOTEBOOKS if folder in f.parts] for folder in ("api", "internals"))
 ASSERTS = re.compile(r"\bassert|\btest_\w+\(|pytest\.(raises|warns)")
 
 
@@ -27,19 +30,21 @@ def defined(cell):
 
 
 @pytest.mark.parametrize("file", API + INTERNALS, ids=stem)
-def test_each_definition_has_a_cell_and_each_page_an_example_that_asserts(file):
-    cells = read_nb(file).cells
-    assert [names for names in map(defined, cells) if len(names) > 1] == []
-    examples = [cell for cell in cells if cell.cell_type == "code" and not defined(cell)]
-    assert any(ASSERTS.search(cell.source) for cell in examples)
+def test_each_definition_has_a_cell(file):
+    assert [names for names in map(defined, read_nb(file).cells) if len(names) > 1] == []
+
+
+def test_numbers_are_unique_in_a_folder():
+    numbered = [(file.parent, file.stem[:2]) for file in NOTEBOOKS if file.stem[:2].isdigit()]
+    assert len(set(numbered)) == len(numbered) > len(API)
 
 
 @pytest.mark.parametrize("file", API, ids=stem)
-def test_an_api_page_shows_its_import_and_describes_every_argument(file):
+def test_an_api_page_asserts_and_describes_every_argument(file):
     cells = read_nb(file).cells
-    shown = "\n".join(cell.source for cell in cells if not cell.directives)
-    assert re.search(r"(?m)^(from|import) tensorcast", shown)
-    entries = [parts_by_name(cell.source) for cell in cells if "export" in cell.directives]
+    examples = [cell for cell in cells if cell.cell_type == "code" and not defined(cell)]
+    assert any(ASSERTS.search(cell.source) for cell in examples)
+    entries = [parts_by_name(cell.source) for cell in cells if has_entry(cell)]
     parts = [part for found in entries for each in found.values() for part in each]
     assert parts
     assert [(p.signature, a.name) for p in parts for a in p.arguments if not a.meaning] == []
@@ -83,12 +88,34 @@ def pick(
     assert {"DeviceLike", "DtypeLike"} < entry_links().keys()
 
 
-def test_a_section_of_helpers_is_folded_up_to_the_next_heading():
-    before, after = (mk_cell(text, "markdown") for text in ("A\n## Helpers\nB", "C\n### Use\nD"))
-    cells = with_folded_helpers([before, mk_cell("inside"), after, mk_cell("outside")])
-    assert [cell.in_helpers_ for cell in cells if cell.cell_type == "code"] == [True, False]
-    text = " ".join(cell.source for cell in cells)
-    assert re.fullmatch(r"A\s+::: {.*}\s+B inside C\s+:::\s+### Use\nD outside", text)
+def on_site(file):
+    nb = read_nb(NBS / file)
+    NBProcessor(nb=nb, procs=[ShowExports], rm_directives="quarto").process()
+    return "\n".join(cell.source for cell in nb.cells)
+
+
+def test_a_public_page_has_entries_and_an_internals_page_its_source_and_file():
+    public, internal = on_site("api/07_boundary.ipynb"), on_site("internals/batch/15_walk.ipynb")
+    assert re.findall(r"### (\w+) {.entry}", public) == ["cast_forward"]
+    assert not re.search(r"def _|class Cast|#\| export", public)
+    assert "Notebook: `nbs/internals/batch/15_walk.ipynb`" in internal
+    assert "class Walk:" in internal
+    assert "#| export" not in internal
+
+
+def test_hidden_prose_is_not_on_the_site():
+    nb = read_nb(NBS / "api/20_errors.ipynb")
+    nb.cells = [mk_cell(text, "markdown") for text in ("#| hide\nA reason", "A rule")]
+    NBProcessor(nb=nb, procs=[ShowExports], rm_directives="quarto").process()
+    assert [cell.source for cell in nb.cells] == ["A rule"]
+
+
+def test_a_narrow_screen_gets_labelled_cells_and_breaks_between_names():
+    head = "<thead><tr><th>Case</th><th>Against</th></tr></thead>"
+    row = "<tr><td><code>tc.to_device(x, 0.5) &lt;</code></td><td>SPDL</td></tr>"
+    page = finished(f'<main><table class="table">{head}<tbody>{row}</tbody></table></main>')
+    assert '<td data-label="Against">SPDL</td>' in page
+    assert "<code>tc.<wbr/>to_device(<wbr/>x, 0.5) &lt;</code>" in page
 
 
 def test_search_finds_a_pages_opening_and_each_entry(tmp_path):

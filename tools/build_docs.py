@@ -9,6 +9,8 @@ from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from bs4 import BeautifulSoup
+
 from tools.search_index import write_index
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +33,21 @@ class Page(HTMLParser):
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self.ids.add(dict(attrs).get("id"))
         self.links += [value for name, value in attrs if name in ("href", "src") and value]
+
+
+def finished(html: str) -> str:
+    """A page that a narrow screen can show whole. `styles.scss` does the rest."""
+    page = BeautifulSoup(WIDGET_SCRIPTS.sub("", html), "html.parser")
+    for table in page.select("main table.table"):  # A row becomes a list of labelled cells
+        labels = [heading.get_text() for heading in table.select("thead th")]
+        for row in table.select("tbody tr"):
+            for cell, label in zip(row.select("td"), labels, strict=False):
+                cell["data-label"] = label
+    for code in page.select("main :not(pre) > code, main .signature p, main .type"):
+        for text in code.find_all(string=True):  # Code may wrap between names, not inside one
+            first, *others = re.split(r"(?<=\w[./(\[])(?=[A-Za-z_])", text)
+            text.replace_with(first, *(x for part in others for x in (page.new_tag("wbr"), part)))
+    return str(page)
 
 
 def dead_links() -> list[str]:
@@ -61,6 +78,6 @@ if __name__ == "__main__":
     shutil.rmtree(SITE, ignore_errors=True)
     shutil.move(ROOT / "_proc/_docs", SITE)
     for page in SITE.rglob("*.html"):
-        page.write_text(WIDGET_SCRIPTS.sub("", page.read_text("utf-8")), "utf-8")
+        page.write_text(finished(page.read_text("utf-8")), "utf-8")
     write_index(SITE)
     sys.exit("\n".join(f"dead link in {link}" for link in dead_links()) or None)

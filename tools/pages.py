@@ -1,4 +1,4 @@
-"""How a notebook's exported cells appear on the site. nbdev runs this on each notebook."""
+"""Which of a notebook's cells appear on the site, and how. nbdev runs this on each notebook."""
 
 import re
 from functools import cache
@@ -10,54 +10,60 @@ from nbdev.process import Processor
 
 from tools.entries import entry, parts_by_name
 
-API = Path(__file__).parents[1] / "nbs/api"
-HEADING = re.compile(r"^(?=#{2,3} )", re.MULTILINE)
+ROOT = Path(__file__).resolve().parents[1]
 DIRECTIVE = re.compile(r"^#\|.*\n", re.MULTILINE)
-FOLD = '::: {{.callout-note .helpers collapse="true" appearance="minimal" title="{}"}}'
+
+
+def has_entry(cell: Any) -> bool:
+    """Whether a public page describes the cell's definitions. `#| hide` leaves an export out."""
+    return "export" in cell.directives and "hide" not in cell.directives
 
 
 @cache
 def entry_links() -> dict[str, str]:
     """Where each public class, and each type that has a heading of its own, is described."""
     links = {}
-    for file in sorted(API.glob("*.ipynb")):
+    for file in sorted(ROOT.glob("nbs/api/*.ipynb")):
         for cell in read_nb(file).cells:
-            pattern = r"^class ([A-Z]\w+)" if "export" in cell.directives else r"^### ([A-Z]\w+)$"
+            pattern = r"^class ([A-Z]\w+)" if has_entry(cell) else r"^### ([A-Z]\w+)$"
             for name in re.findall(pattern, cell.source, re.MULTILINE):
                 links.setdefault(name, f"{file.name}#{name.lower()}")
     return links
 
 
-def with_folded_helpers(cells: list[Any]) -> list[Any]:
-    """The cells, with each section whose heading starts with "Helpers" in a closed box."""
+def without_helpers(cells: list[Any]) -> list[Any]:
+    """The cells, less each section whose heading starts with "Helpers"."""
     result, inside = [], False
     for cell in cells:
-        if cell.cell_type != "markdown":
-            cell.in_helpers_ = inside
+        if cell.cell_type == "markdown":
+            parts = re.split(r"(?m)^(?=#{2,3} )", cell.source)
+            cell.source = ""
+            for text in parts:
+                inside = bool(re.match("#+ Helpers", text)) if text.startswith("##") else inside
+                cell.source += "" if inside else text
+        if cell.cell_type == "markdown" or not inside:
             result.append(cell)
-            continue
-        for text in filter(None, HEADING.split(cell.source)):
-            if HEADING.match(text):
-                heading, _, rest = text.lstrip("# ").partition("\n")
-                closing, inside = ":::\n\n" * inside, heading.startswith("Helpers")
-                text = closing + (f"{FOLD.format(heading)}\n\n{rest}" if inside else text)
-            result.append(mk_cell(text, "markdown"))
-    return result + [mk_cell(":::", "markdown")] * inside
+    return result
 
 
 class ShowExports(Processor):
-    """An internals page shows its source. An API page shows entries, and its helpers' source."""
+    """An internals page shows its source. A public page shows entries, and no private helper."""
 
     def begin(self) -> None:
-        modules = [cell.directives_.get("default_exp", "") for cell in self.nb.cells]
-        self.internal = "".join(modules).startswith("_")
-        self.nb.cells = with_folded_helpers(self.nb.cells)
+        file = Path(self.nb.path_).resolve().relative_to(ROOT)
+        self.internal = "internals" in file.parts
+        self.nb.cells = [c for c in self.nb.cells if "hide" not in getattr(c, "directives_", {})]
+        self.nb.cells = without_helpers(self.nb.cells)
+        if self.internal:  # The first cell holds the title
+            self.nb.cells.insert(1, mk_cell(f"Notebook: `{file.as_posix()}`", "markdown"))
+        for cell in self.nb.cells:
+            cell.setdefault("directives_", {})
 
     def cell(self, cell: Any) -> Any:
-        directives = getattr(cell, "directives_", {})
-        if cell.cell_type != "code" or not directives.keys() & {"default_exp", "export", "exporti"}:
+        directives = cell.directives_.keys()
+        if cell.cell_type != "code" or not directives & {"default_exp", "export", "exporti"}:
             return None
-        if "default_exp" not in directives and (self.internal or cell.in_helpers_):
+        if self.internal and "default_exp" not in directives:
             text = f"```{{.python .definition}}\n{DIRECTIVE.sub('', cell.source)}\n```"
         else:
             found = parts_by_name(cell.source) if "export" in directives else {}

@@ -12,7 +12,7 @@ def records(file: Path, site: Path) -> Iterator[dict[str, str]]:
     main = BeautifulSoup(file.read_text("utf-8"), "html.parser").main
     address, title = file.relative_to(site).as_posix(), main.h1.get_text()
     # Of an internals page only the opening counts. The rest would outrank the pages for users.
-    unwanted = "nav, h1, script, .helpers" + ", pre, section" * address.startswith("internals/")
+    unwanted = "nav, h1, script" + ", pre, section" * address.startswith("internals/")
     for element in main.select(unwanted):
         element.extract()
     found = []
