@@ -6,26 +6,35 @@
 __all__ = ['Collector']
 
 # %% ../nbs/api/13_collector.ipynb #79bd72f3
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set, Sized
 from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import torch
 from torch import distributed
 
 from ._base.arguments import as_count, as_python
 from ._batch.patterns import Pad, Pattern, Patterns, padding
 from ._batch.walk import Path
+from ._collect.collate_order import reorders
 from ._collect.epochs import EpochJoiner, positions_by_id, read_epoch, varying_scalar
 from ._collect.gathering import Ranks
-from ._collect.sample_order import Replay
-from ._collect.snapshots import Snapshot, batch_scalars
+from tensorcast._collect.sample_order import (
+    PADDING,
+    Replay,
+    arrives_in_order,
+    dealing_of,
+    innermost,
+)
+from ._collect.snapshots import Mean, Snapshot, batch_scalars
 from ._samples.candidates import anchored
 from ._samples.guessing import Guess
 from ._samples.sizes import layout_of
 from .errors import TensorcastError, locate, warn
 from .spec import BatchSpec
+from .tree import named_tensors
 
 # %% ../nbs/api/13_collector.ipynb #44f25c6b
 class _Part(NamedTuple):
@@ -34,118 +43,21 @@ class _Part(NamedTuple):
     ids: list[Any] | None  # Those of its samples, if known
     means: int  # How many scalars in it are to be averaged
 
-# %% ../nbs/api/13_collector.ipynb #857e39bb
-def _as_ids(ids: Any, size: int | None) -> list[Any]:
-    listed = None if isinstance(ids, Mapping | Set | bytes) else as_python(ids)
-    if not isinstance(listed, list) or not all(isinstance(x, int | str | tuple) for x in listed):
-        raise TensorcastError(
-            f"`ids` must list an integer or a string for each sample, not {ids!r:.60}."
-        )
-    if size not in (None, len(listed)):
-        raise TensorcastError(f"there are {len(listed)} `ids` for {size} samples.")
-    if listed and isinstance(listed[0], tuple):
-        return [tuple(as_python(x)) if isinstance(x, tuple) else x for x in listed]
-    return listed
+# %% ../nbs/api/13_collector.ipynb #3f04ddf7
+class _Order(NamedTuple):
+    "What one rank knows of the order of its samples, beyond their ids."
 
-# %% ../nbs/api/13_collector.ipynb #5986bd04
-def _in_order(by_rank: list[list[_Part]]) -> tuple[list[_Part], list[int] | None]:
-    "The parts to join, and the positions of the samples to keep unless that is all, as they lie."
-    # Step by step, so that a sample comes before the sampler's repeat of it.
-    parts = [part for step in zip_longest(*by_rank) for part in step if part]
-    if not parts:
-        raise TensorcastError("nothing was added to the Collector, on any rank.")
-    parts = [part for part in parts if part.size != 0] or parts[:1]
-    if all(part.ids is None for part in parts):
-        if len(by_rank) > 1:
-            warn(
-                "the samples' order is not known, so the result is in order of arrival, rank by "
-                "rank, with any that the sampler repeated. Give `add` the `ids`, or give the "
-                "Collector a loader whose sampler shards it and can be replayed."
-            )
-        return [part for own in by_rank for part in own if part.size != 0] or parts, None
-    if any(part.ids is None for part in parts):
-        raise TensorcastError("only some batches have `ids`. Give them for all, on every rank.")
-    ids = [each for part in parts for each in part.ids or ()]
-    picks = positions_by_id(ids)
-    if len(ids) - len(picks) >= len(by_rank) * max(1, *(part.size or 0 for part in parts)):
-        warn(
-            f"{len(ids)} samples have only {len(picks)} ids, which a sampler's padding does not "
-            "explain. The result has the first sample of each id."
-        )
-    return parts, None if picks == list(range(len(ids))) else picks
-
-# %% ../nbs/api/13_collector.ipynb #651e43cc
-def _read(parts: list[_Part], spec: BatchSpec | None) -> Guess:
-    "The layout of the parts' outputs, and their sizes."
-    outputs, known = [part.output for part in parts], [part.size for part in parts]
-    if spec is None:
-        guess = read_epoch(outputs, known)
-    else:
-        layout = layout_of(spec)
-        counts: Any = tuple(layout.size_of(output) for output in outputs)
-        guess = Guess(layout, counts, [])
-    sizes: Any = []
-    for given, found in zip(known, guess.size or [None] * len(parts), strict=True):
-        if given is None and found is None:
-            raise TensorcastError(
-                "nothing in this output shows how many samples it has. Give `add` the `size`."
-            )
-        if None not in (given, found) and given != found:
-            raise TensorcastError(f"a batch has {given} samples, but its output has {found}.")
-        sizes.append(given if found is None else found)
-    return guess._replace(size=tuple(sizes))
-
-# %% ../nbs/api/13_collector.ipynb #2dbb16b3
-def _joined(by_rank: list[list[_Part]], spec: BatchSpec | None, pad: Pad) -> Any:
-    "The outputs of all ranks as one."
-    parts, picks = _in_order(by_rank)
-    guess = _read(parts, spec)
-    if len(parts) > 1 or picks is not None:
-        guess.warn()
-    outputs, (patterns, fill) = [part.output for part in parts], padding(pad)
-    joiner = EpochJoiner(patterns, outputs, guess.size or (), picks)
-    result = joiner.join(guess.layout, outputs, fill)
-    if joiner.means < max(part.means for part in parts):
-        raise TensorcastError(
-            "`mean` matches values of single samples, and averages only those of a whole batch. "
-            'Anchor its patterns, as in "^loss".'
-        )
-    return result
-
-# %% ../nbs/api/13_collector.ipynb #b0de8039
-def _check_scalars(new: dict[Path, Any], earlier: dict[Path, Any]) -> None:
-    for path, value in new.items():
-        first = earlier.get(path, value)
-        if value != first and (value == value or first == first):  # A NaN equals a NaN here
-            raise locate(varying_scalar(value, anchored(path)), path)
-
-# %% ../nbs/api/13_collector.ipynb #7e071e45
-def _check_first(
-    output: Any, part: _Part, patterns: list[Patterns], spec: BatchSpec | None
-) -> None:
-    for each in patterns:
-        each.check(output)
-    countable = True
-    with suppress(TensorcastError):  # Later batches may settle what this one leaves open
-        countable = read_epoch([part.output], [part.size]).size is not None
-    if not countable:
-        _read([part], spec)
-
-# %% ../nbs/api/13_collector.ipynb #7e9ca6ce
-def _check_end(replay: Replay | None, added: int, ranks: Ranks, rank: Any) -> int | None:
-    if rank is not None and as_count("rank", rank, 0) >= ranks.count:
-        raise TensorcastError(f"there is no rank {rank} in a group of {ranks.count}.")
-    ids = replay.ids if replay else []
-    if added < len(ids) and ids[0] is not None and (ranks.count > 1 or ids != sorted(ids)):
-        warn(
-            f"{added} of this rank's {len(ids)} samples were added, and are taken to be "
-            "its first. If batches or samples were skipped, give `add` the `ids`."
-        )
-    return None if rank is None else int(rank)
+    reordered: bool = False  # The collate function changes it, so replayed ids are wrong
+    arrives: bool = True  # On one rank, samples without ids are in the dataset's order
+    dealing: tuple[int, int] | None = None  # For a stream that accelerate deals out
+    total: int = 0  # The dataset's length, if the ids are replayed
 
 # %% ../nbs/api/13_collector.ipynb #af4f8368
 class Collector:
     "Collects a model's outputs over an epoch, on one rank or several."
+
+    _reordered: bool | None = None  # Whether the collate function reorders, once that was tried
+    _gpu: int | None = None  # The one that the outputs came from
 
     def __init__(
         self,
@@ -195,6 +107,7 @@ class Collector:
             _read([part], self.spec)
         if not self._parts:
             _check_first(output, part, [self._mean, padding(self.pad)[0]], self.spec)
+            self._gpu = next((x.device.index for _, x in named_tensors(output) if x.is_cuda), None)
         self._parts.append(part)
         self._scalars, self._replay = scalars | self._scalars, replay
         self._added += size or 0
@@ -205,14 +118,202 @@ class Collector:
         rank: int | None = None,  # Gather to this rank of the group only. The others get `None`
     ) -> Any:
         "All that was added, as one output. Every rank must call it, and an error is raised on all."
-        ranks = Ranks(self._group)
+        ranks = Ranks(self._group, self._gpu)
         check = partial(_check_end, self._replay, self._added, ranks, rank)
         to, asked = ranks.together(check, lambda to: to)
         if len(set(asked)) > 1:
             raise TensorcastError(f"the ranks asked for the result on different ranks: {asked}.")
-        by_rank, wanted = ranks.gather(self._parts, to), to in (None, ranks.own)
+        join = self._gathered(to)
 
-        def join() -> Any:
-            return _joined(by_rank, self.spec, self.pad) if wanted else None
+        def joined() -> Any:
+            return join(self.spec, self.pad) if to in (None, ranks.own) else None
 
-        return ranks.together(join, lambda result: None)[0]
+        return ranks.together(joined, lambda result: None)[0]
+
+    def _gathered(self, to: int | None) -> "partial[Any]":
+        "Gather the ranks' outputs. The function that is returned joins them, with no other rank."
+        ranks = Ranks(self._group, self._gpu)
+        orders = ranks.together(partial(self._order, ranks.count), lambda order: order)[1]
+        return partial(_joined, ranks.gather(self._parts, to), orders)
+
+    def _order(self, ranks: int) -> _Order:
+        loader, replay = innermost(self._loader), self._replay
+        if replay is None or not replay.ids or replay.ids[0] is None:
+            return _Order(False, arrives_in_order(loader), dealing_of(loader, ranks))
+        if self._reordered is None and len(set(replay.ends)) < len(replay.ids):
+            self._reordered = reorders(loader, [i for i in replay.ids if i is not PADDING])
+        total = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
+        return _Order(bool(self._reordered), total=total)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in vars(self).items() if k not in ("_reordered", "_gpu")}
+        parts = [(_Plain().copy(part.output, None), *part[1:]) for part in self._parts]
+        replay = self._replay and {"ids": self._replay.ids, "ends": self._replay.ends}
+        return state | {"_mean": self._mean.given["mean"], "_parts": parts, "_replay": replay}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(self._mean, Patterns):  # Release 92c8750 stored the objects themselves
+            return
+        self._mean, self._parts = Patterns(mean=state["_mean"]), []
+        for output, *rest in state["_parts"]:
+            self._parts.append(_Part(Snapshot().copy(output, self._mean.place_of(output)), *rest))
+        if state["_replay"]:
+            self._replay = Replay(None, True)
+            vars(self._replay).update(state["_replay"])
+
+# %% ../nbs/api/13_collector.ipynb #b7b410c6
+class _Plain(Snapshot):
+    "Turns a snapshot's `Mean`s back into the numbers that they were made from."
+
+    def copy(self, value: Any, place: Any, depth: int = 0) -> Any:
+        if type(value) is Mean:
+            return torch.tensor(value, dtype=value.dtype) if value.dtype else float(value)
+        return value if isinstance(value, torch.Tensor) else super().copy(value, place, depth)
+
+# %% ../nbs/api/13_collector.ipynb #857e39bb
+def _as_ids(ids: Any, size: int | None) -> list[Any]:
+    "Ids as Python values, also inside tuples: tensors hash by identity, which would hide a repeat."
+    listed = None if isinstance(ids, Mapping | Set | bytes) else as_python(ids)
+    if not isinstance(listed, list) or not all(isinstance(x, int | str | tuple) for x in listed):
+        raise TensorcastError(
+            f"`ids` must list an integer or a string for each sample, not {ids!r:.60}."
+        )
+    if size not in (None, len(listed)):
+        raise TensorcastError(f"there are {len(listed)} `ids` for {size} samples.")
+    if listed and isinstance(listed[0], tuple):
+        return [tuple(as_python(x)) if isinstance(x, tuple) else x for x in listed]
+    return listed
+
+# %% ../nbs/api/13_collector.ipynb #711e2f9f
+def _by_id(parts: list[_Part], orders: list[_Order]) -> list[int]:
+    "The positions of the samples to keep, in the order of their ids."
+    if any(part.ids is None for part in parts):
+        raise TensorcastError("only some batches have `ids`. Give them for all, on every rank.")
+    every = [each for part in parts for each in part.ids or ()]
+    real = [position for position, each in enumerate(every) if each is not PADDING]
+    picks = [real[position] for position in positions_by_id([every[i] for i in real])]
+    repeats, padding = len(real) - len(picks), len(orders) * max(1, *(p.size or 0 for p in parts))
+    if repeats >= padding or (repeats and len(picks) < max(order.total for order in orders)):
+        warn(
+            f"{len(real)} samples have only {len(picks)} ids, which a sampler's padding does not "
+            "explain. The result has the first sample of each id. To keep all, give `add` "
+            "`ids=` that differ."
+        )
+    return picks
+
+# %% ../nbs/api/13_collector.ipynb #267e9787
+def _as_dealt(totals: list[int], turn: int, padding: int) -> list[int]:
+    "The positions in stream order, of samples that lie rank by rank and were dealt in turns."
+    turns = [position // turn for total in totals for position in range(total)]
+    return sorted(range(len(turns)), key=turns.__getitem__)[: len(turns) - padding]
+
+# %% ../nbs/api/13_collector.ipynb #ed89f3e9
+def _warn_of_arrival(orders: list[_Order]) -> None:
+    cause = "the loader's order is not known, as after shuffling or with `in_order=False`"
+    if any(order.reordered for order in orders):
+        cause = "the collate function changes the samples' order"
+    elif len(orders) == 1 and orders[0].arrives:
+        return
+    ranks = ", rank by rank, with any samples that pad the ranks" if len(orders) > 1 else ""
+    warn(
+        f"{cause}, so the result is in order of arrival{ranks}. For the dataset's order, have the "
+        "dataset return each sample's index, and give `add` those as `ids=`."
+    )
+
+# %% ../nbs/api/13_collector.ipynb #853e8d1a
+def _in_order(
+    by_rank: list[list[_Part]], orders: list[_Order], spec: BatchSpec | None
+) -> tuple[list[_Part], Guess, list[int] | None]:
+    "The parts to join, their layout, and the positions of the samples to keep if not all."
+    # Step by step, so that a sample comes before the sampler's repeat of it.
+    parts = [part for step in zip_longest(*by_rank) for part in step if part]
+    if not parts:
+        raise TensorcastError("nothing was added to the Collector, on any rank.")
+    parts = [part for part in parts if part.size != 0] or parts[:1]
+    if any(part.ids is not None for part in parts) and not any(o.reordered for o in orders):
+        picks = _by_id(parts, orders)
+        return parts, _read(parts, spec), picks
+    by_rank = [[part for part in own if part.size != 0] for own in by_rank]
+    parts = [part for own in by_rank for part in own] or parts
+    guess, dealings = _read(parts, spec), {order.dealing for order in orders}
+    if len(dealings) > 1 or not (dealing := dealings.pop()):
+        _warn_of_arrival(orders)
+        return parts, guess, None
+    sizes = iter(guess.size or ())
+    return parts, guess, _as_dealt([sum(next(sizes) for _ in own) for own in by_rank], *dealing)
+
+# %% ../nbs/api/13_collector.ipynb #651e43cc
+def _read(parts: list[_Part], spec: BatchSpec | None) -> Guess:
+    "The layout of the parts' outputs, and their sizes."
+    outputs, known = [part.output for part in parts], [part.size for part in parts]
+    if spec is None:
+        guess = read_epoch(outputs, known)
+    else:
+        layout = layout_of(spec)
+        counts: Any = tuple(layout.size_of(output) for output in outputs)
+        guess = Guess(layout, counts, [])
+    sizes: Any = []
+    for given, found in zip(known, guess.size or [None] * len(parts), strict=True):
+        if given is None and found is None:
+            raise TensorcastError(
+                "nothing in this output shows how many samples it has. Give `add` the `size`."
+            )
+        if None not in (given, found) and given != found:
+            raise TensorcastError(f"a batch has {given} samples, but its output has {found}.")
+        sizes.append(given if found is None else found)
+    return guess._replace(size=tuple(sizes))
+
+# %% ../nbs/api/13_collector.ipynb #2dbb16b3
+def _joined(
+    by_rank: list[list[_Part]], orders: list[_Order], spec: BatchSpec | None, pad: Pad
+) -> Any:
+    "The outputs of all ranks as one."
+    parts, guess, picks = _in_order(by_rank, orders, spec)
+    if picks == list(range(sum(guess.size or ()))):
+        picks = None
+    if len(parts) > 1 or picks is not None:
+        guess.warn()
+    outputs, (patterns, fill) = [part.output for part in parts], padding(pad)
+    joiner = EpochJoiner(patterns, outputs, guess.size or (), picks)
+    result = joiner.join(guess.layout, outputs, fill)
+    if joiner.means < max(part.means for part in parts):
+        raise TensorcastError(
+            "`mean` matches values of single samples, and averages only those of a whole batch. "
+            'Anchor its patterns, as in "^loss".'
+        )
+    return result
+
+# %% ../nbs/api/13_collector.ipynb #b0de8039
+def _check_scalars(new: dict[Path, Any], earlier: dict[Path, Any]) -> None:
+    "So that a loss that `mean` does not name fails at the second `add`, and not after the epoch."
+    for path, value in new.items():
+        first = earlier.get(path, value)
+        if value != first and (value == value or first == first):  # A NaN equals a NaN here
+            raise locate(varying_scalar(value, anchored(path)), path)
+
+# %% ../nbs/api/13_collector.ipynb #7e071e45
+def _check_first(
+    output: Any, part: _Part, patterns: list[Patterns], spec: BatchSpec | None
+) -> None:
+    for each in patterns:
+        each.check(output)
+    countable = True
+    with suppress(TensorcastError):  # Later batches may settle what this one leaves open
+        countable = read_epoch([part.output], [part.size]).size is not None
+    if not countable:
+        _read([part], spec)
+
+# %% ../nbs/api/13_collector.ipynb #7e9ca6ce
+def _check_end(replay: Replay | None, added: int, ranks: Ranks, rank: Any) -> int | None:
+    "A skipped batch would shift every later id, which is harmless only on one rank, in order."
+    if rank is not None and as_count("rank", rank, 0) >= ranks.count:
+        raise TensorcastError(f"there is no rank {rank} in a group of {ranks.count}.")
+    ids = replay.ids if replay else []
+    real = [each for each in ids if each is not PADDING]
+    if added < len(ids) and ids[0] is not None and (ranks.count > 1 or real != sorted(real)):
+        warn(
+            f"{added} of this rank's {len(ids)} samples were added, and are taken to be "
+            "its first. If batches or samples were skipped, give `add` the `ids=`."
+        )
+    return None if rank is None else int(rank)

@@ -6,7 +6,7 @@
 __all__ = ['TransferMixin']
 
 # %% ../nbs/api/24_transformers.ipynb #a125fb1c
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial, wraps
 from typing import Any, Literal
 
@@ -14,11 +14,12 @@ import torch
 
 from ._base.arguments import DeviceLike
 from ._batch.outline import structural_copy
-from ._convert.hooks import MOVE, Steps, default_hook, settled
+from ._convert.hooks import MOVE, Steps, default_hook, settled, users_hook
 from ._convert.second_move import stop_second_move, warn_of_second_move
 from ._loading.deferring import DeferringCollate
 from .errors import TensorcastError
 from .transfer import Transfer, as_transfer
+from .tree import map_tensors, named_tensors
 
 try:
     from accelerate.data_loader import DataLoaderAdapter
@@ -31,48 +32,19 @@ except ModuleNotFoundError as error:
         'pip install ".[transformers]"'
     ) from error
 
-# %% ../nbs/api/24_transformers.ipynb #34856be8
-def _steps_of(trainer: Any) -> Steps:
-    return Steps(as_transfer(trainer.transfer), trainer.args.device, trainer, trainer.model)
-
-# %% ../nbs/api/24_transformers.ipynb #321f6f60
-def _transferring(get_loader: Callable[..., Any]) -> Callable[..., Any]:
-    "A Trainer's method that makes a loader, with the transfer added to its result."
-
-    @wraps(get_loader)
-    def get(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        loader = get_loader(trainer, *args, **kwargs)
-        if trainer.transfer is False:
-            return loader
-        as_transfer(trainer.transfer)
-        if not isinstance(loader, DataLoaderAdapter):
-            raise TensorcastError(
-                f"`{get_loader.__name__}` returned a {type(loader).__name__}, which would skip the "
-                "transfer. Return `self.accelerator.prepare(loader)`, or set `transfer = False`."
-            )
-        if isinstance(loader.collate_fn, DeferringCollate):  # By a base class, or an earlier call
-            return loader
-        result = with_steps(trainer.accelerator, loader, partial(_steps_of, trainer))
-        # Or each evaluation would start new persistent workers, and none would end.
-        kept = getattr(trainer, "_eval_dataloaders", {})
-        kept.update({name: result for name, each in kept.items() if each is loader})
-        return result
-
-    return get
-
 # %% ../nbs/api/24_transformers.ipynb #d096f38a
 class TransferMixin:
     "List it before `Trainer` or `Seq2SeqTrainer`, and set `transfer` on the class or the object."
 
     transfer: Transfer | DeviceLike | Literal[False] | None = None  # `False` turns it off
+    _placed: Collection[int] = ()  # The ids of the tensors that the transfer's hooks have placed
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if Trainer in cls.__mro__[: cls.__mro__.index(TransferMixin)]:
             raise TensorcastError(f"list TransferMixin first among the bases of {cls.__name__}.")
         for name in ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"):
-            if hasattr(cls, name):
-                setattr(cls, name, _transferring(getattr(cls, name)))
+            setattr(cls, name, _transferring(cls, name))
 
     @default_hook
     def on_before_batch_transfer(
@@ -80,7 +52,7 @@ class TransferMixin:
         batch: Any,  # What the data collator returned
     ) -> Any:
         "Override it to change the batch on the host."
-        return batch
+        return Steps(Transfer(), None, super()).before(batch)
 
     @default_hook
     def transfer_batch_to_device(
@@ -89,6 +61,8 @@ class TransferMixin:
         device: torch.device,  # The Trainer's device, `args.device`
     ) -> Any:
         "Override it to move the batch yourself. The default is `to_device`, with `keep_device`."
+        if users_hook(super(), MOVE):
+            return Steps(Transfer(), device, super()).move(batch)
         transfer = as_transfer(None if self.transfer is False else self.transfer)
         return settled(transfer).move(batch, device)
 
@@ -98,17 +72,64 @@ class TransferMixin:
         batch: Any,  # The batch after its move
     ) -> Any:
         "Override it to change the batch on the device, before subclasses are stripped."
-        return batch
+        return Steps(Transfer(), None, super()).after(batch)
 
     def _prepare_inputs(self: Any, inputs: Any) -> Any:
-        # The Trainer's own would move again what the transfer has left on the CPU.
-        steps = None if self.transfer is False else _steps_of(self)
-        if steps and self.is_deepspeed_enabled:  # It also casts there
-            warn_of_second_move(steps, "the Trainer under DeepSpeed")
-        if steps is None or self.is_deepspeed_enabled or not len(inputs):
+        before, self._placed = (
+            self._placed,
+            {*self._placed, *(id(x) for _, x in named_tensors(inputs))},
+        )
+        try:
             return super()._prepare_inputs(inputs)  # type: ignore[misc]
+        finally:
+            self._placed = before
+
+    def _prepare_input(self: Any, data: Any) -> Any:
+        # The Trainer's own would move again what the transfer has left on the CPU.
+        if self.transfer is False:
+            return super()._prepare_input(data)  # type: ignore[misc]
+        steps = _steps_of(self)
         stop_second_move(self.model_wrapped, steps)
-        inputs = structural_copy(inputs, records=False)  # `compute_loss` may pop the labels
+        owners = {cls for cls in type(self).__mro__ if "_prepare_input" in vars(cls)}
+        if self.is_deepspeed_enabled or owners != {TransferMixin, Trainer}:
+            under = "the Trainer under DeepSpeed" if self.is_deepspeed_enabled else None
+            warn_of_second_move(steps, under or "a trainer with its own `_prepare_input`")
+            return super()._prepare_input(data)  # type: ignore[misc]
+        data = structural_copy(data, records=False)  # `compute_loss` may pop the labels
         if MOVE in steps.hooks or steps.keep_device.root is not None:
-            return inputs
-        return steps.move(inputs)  # Nothing moves, unless the batch came from elsewhere
+            return map_tensors(lambda x: x if id(x) in self._placed else x.to(steps.device), data)
+        return steps.move(data)  # Nothing moves, unless the batch came from elsewhere
+
+# %% ../nbs/api/24_transformers.ipynb #9a5f178a
+def _steps_of(trainer: Any) -> Steps:
+    "Made for each batch, since the user may replace the transfer, and the Trainer its model."
+    owners = trainer, super(TransferMixin, trainer), trainer.model
+    return Steps(as_transfer(trainer.transfer), trainer.args.device, *owners)
+
+# %% ../nbs/api/24_transformers.ipynb #321f6f60
+def _transferring(cls: Any, name: str) -> Callable[..., Any]:
+    "The method `name` of `cls`, which makes a loader, with the transfer added to its result."
+    own = vars(cls).get(name)
+
+    @wraps(own or getattr(Trainer, name))
+    def get(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        # Looked up for each call: a further subclass may put another base after `cls`.
+        method = own.__get__(trainer) if own else getattr(super(cls, trainer), name)
+        loader = method(*args, **kwargs)
+        if trainer.transfer is False:
+            return loader
+        as_transfer(trainer.transfer)
+        if not isinstance(loader, DataLoaderAdapter):
+            raise TensorcastError(
+                f"`{name}` returned a {type(loader).__name__}, which would skip the "
+                "transfer. Return `self.accelerator.prepare(loader)`, or set `transfer = False`."
+            )
+        if isinstance(loader.collate_fn, DeferringCollate):  # By a base class, or an earlier call
+            return loader
+        result = with_steps(trainer.accelerator, loader, partial(_steps_of, trainer))
+        # Or each evaluation would start new persistent workers, and none would end.
+        kept = getattr(trainer, "_eval_dataloaders", {})
+        kept.update({key: result for key, each in kept.items() if each is loader})
+        return result
+
+    return get

@@ -1,17 +1,20 @@
 """The Collector, accelerate, the Trainers and Fabric on two gloo ranks."""
 
 import contextlib
+import itertools
 import tempfile
 import threading
 import warnings
 
 import hugging_face
 import pytest
+import test_collect_predictions
 import torch
+from accelerate import skip_first_batches
 from launch import run_checks
 from test_collector import OUTPUTS, Stream, assert_same, collected
 from torch import distributed
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from tensorcast import Collector, DeviceLoader, TensorcastError
 from tensorcast.accelerate import prepare_loader
@@ -100,6 +103,58 @@ def accelerate(rank):
         prepare_loader(hugging_face.Accelerator(cpu=True), DataLoader(Stream()))
 
 
+def a_collate_function_that_sorts_loses_no_sample(rank):
+    sampler = DistributedSampler(range(7), shuffle=False)
+    loader = DataLoader(range(7), 4, sampler=sampler, collate_fn=lambda x: torch.tensor(sorted(x)))
+    with pytest.warns(UserWarning, match="collate function changes.*ids="):
+        assert collected(loader, list) == [0, 2, 4, 6, 0, 1, 3, 5]
+
+
+def accelerator(**options):
+    config = hugging_face.DataLoaderConfiguration(**options)
+    return hugging_face.Accelerator(cpu=True, dataloader_config=config)
+
+
+def skipped_batches_do_not_return_as_padding(rank):
+    for count, split in itertools.product((9, 10, 11, 12), (False, True)):
+        loader = accelerator(split_batches=split).prepare(DataLoader(range(count), 2 + 2 * split))
+        assert collected(skip_first_batches(loader, 1), list) == list(range(4, count))
+    sampler = DistributedSampler(range(9), shuffle=False)
+    loader = skip_first_batches(DataLoader(range(9), 2, sampler=sampler), 1)
+    assert collected(loader, list) == [4, 5, 6, 7, 8]
+
+
+class Counted(IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(range(self.count))
+
+
+class Sized(Counted):
+    def __len__(self):
+        return self.count
+
+
+def streams_that_accelerate_pads(rank):
+    kinds = [(True, Counted), (True, range), (False, Sized)]
+    for count, split, (dispatch, data) in itertools.product(range(9, 17), (False, True), kinds):
+        prepare = accelerator(dispatch_batches=dispatch, split_batches=split).prepare
+        loader = prepare(DataLoader(data(count), 4))
+        assert collected(loader, torch.tensor).tolist() == list(range(count)), (count, split, data)
+        if data is not range:
+            rest = collected(skip_first_batches(loader, 1), torch.tensor)
+            assert rest.tolist() == list(range(4 if split else 8, count))
+    for loader in (DataLoader(Counted(5), 2), DataLoader(range(5), 2, shuffle=True)):
+        with pytest.warns(UserWarning, match="pad the ranks.*ids="):
+            assert len(collected(accelerator(dispatch_batches=False).prepare(loader), list)) == 8
+
+
+def lightning_predictions(rank):
+    test_collect_predictions.check_ranks(strategy="ddp", devices=2)
+
+
 def trainers(rank):
     for workers, seq2seq in ((1, False), (0, True)):
         with shared_folder() as folder:
@@ -124,6 +179,10 @@ CHECKS = [
     an_unknown_order_warns,
     an_error_reaches_every_rank,
     accelerate,
+    a_collate_function_that_sorts_loses_no_sample,
+    skipped_batches_do_not_return_as_padding,
+    streams_that_accelerate_pads,
+    lightning_predictions,
     trainers,
     fabric,
 ]

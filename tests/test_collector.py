@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+import warnings
 import weakref
 
 import numpy as np
@@ -261,7 +262,8 @@ def test_a_shuffled_loader_gives_sizes_and_its_random_state_is_left_alone():
     torch.manual_seed(1)
     expected, state = torch.cat(list(loader)).tolist(), (torch.get_rng_state(), random.getstate())
     torch.manual_seed(1)
-    assert [2 * each["score"] for each in collected(loader, detections)] == expected
+    with pytest.warns(UserWarning, match="order of arrival.*ids="):
+        assert [2 * each["score"] for each in collected(loader, detections)] == expected
     assert (torch.equal(torch.get_rng_state(), state[0]), random.getstate()) == (True, state[1])
 
 
@@ -369,7 +371,10 @@ def test_a_pass_that_began_before_accelerate_set_its_sampler_is_not_replayed():
         for batch in loader:
             collector.add(batch)
             arrived += batch.tolist()
-        assert collector.result().tolist() in [list(range(7)), arrived][: 2 - epoch]
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            result = collector.result().tolist()
+        assert result == (arrived if caught else list(range(7)))
+        assert not (epoch and caught)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])

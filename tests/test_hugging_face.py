@@ -99,7 +99,7 @@ def test_mistakes_with_accelerate():
     for arguments, message in [
         ((loader, plain), "an Accelerator and then"),
         ((plain, DeviceLoader(loader, "cpu")), "a bare DataLoader"),
-        ((plain, loader, "cuda"), "must be a Transfer"),
+        ((plain, loader, torch.half), "must be a Transfer"),
         ((plain, prepare_loader(plain, loader)), "a transfer already"),
         ((stateful, stateful.prepare(loader)), "already started"),
         ((configured(dispatch_batches=True), loader), "dispatch_batches=False"),
@@ -171,5 +171,68 @@ def test_fabric(move):
     for _ in range(2):
         assert [b["n"].tolist() for b in ours] == [b["n"].tolist() for b in stock]
     assert ours._source.copy is not None
-    with pytest.raises(TensorcastError, match=r"DeviceLoader\(fabric.setup_dataloaders"):
+    with pytest.raises(TypeError, match="Only PyTorch DataLoader"):
         Fabric(accelerator="cpu").setup_dataloaders(DeviceLoader(DataLoader(IMAGES), "cpu"))
+
+
+class Echo(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": x.mean(), "x": x}
+
+
+def predicted(folder, *bases, **members):
+    arguments = TrainingArguments(folder, use_cpu=True, disable_tqdm=True)
+    trainer = type("Mixed", bases, members)(Echo(1, 1), arguments)
+    return trainer.predict([{"x": torch.tensor([8.0]), "labels": torch.ones(1)}] * 3)
+
+
+def halved(batch):
+    return {**batch, "x": batch["x"] / 2}
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"_prepare_inputs": lambda self, x: halved(Trainer._prepare_inputs(self, x))},
+        {
+            "_prepare_input": lambda self, x: (
+                x / 2 if torch.is_tensor(x) else Trainer._prepare_input(self, x)
+            )
+        },
+        {"on_before_batch_transfer": lambda self, batch: halved(batch)},
+        {"transfer_batch_to_device": lambda self, batch, device: halved(batch)},
+        {"on_after_batch_transfer": lambda self, batch: halved(batch)},
+        {
+            "get_test_dataloader": lambda self, x: Trainer.get_test_dataloader(
+                self, [*map(halved, x)]
+            )
+        },
+    ],
+    ids=lambda members: next(iter(members)),
+)
+def test_the_mixin_hides_no_method_of_a_base_trainer(tmp_path, members):
+    base, (name,) = type("Base", (Trainer,), members), members
+
+    def through_super(self, *args):
+        return getattr(TransferMixin, name)(self, *args)
+
+    ours = type("Ours", (TransferMixin, Trainer), {})
+    for bases in ((TransferMixin, base), (ours, base)):
+        assert predicted(tmp_path, *bases).predictions.tolist() == [[4]] * 3
+    if name.endswith(("transfer", "device")):
+        result = predicted(tmp_path, TransferMixin, base, **{name: through_super})
+        assert result.predictions.tolist() == [[4]] * 3
+
+
+def test_what_a_base_trainer_makes_is_moved_and_what_was_kept_is_not(tmp_path, monkeypatch):
+    class Generating(Trainer):
+        def _prepare_inputs(self, inputs):
+            return super()._prepare_inputs({**inputs, "made": torch.ones(1)})
+
+    class Mixed(TransferMixin, Generating):
+        transfer = Transfer(keep_device="lengths")
+
+    trainer = Mixed(Echo(1, 1), TrainingArguments(tmp_path, use_cpu=True))
+    monkeypatch.setattr(TrainingArguments, "device", torch.device("meta"))
+    batch = trainer._prepare_inputs({"lengths": torch.ones(1)})
+    assert (batch["lengths"].is_cpu, batch["made"].is_meta) == (True, True)

@@ -143,6 +143,36 @@ def test_hooks_chain_through_super_and_run_once():
     assert calls == ["move", tv_tensors.Image] * 6
 
 
+def test_the_mixin_hides_no_method_of_a_base_module():
+    class Adding(lightning.LightningModule):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch + dataloader_idx
+
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch + 10
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch + 100
+
+        def count_samples(self, batch):
+            return 7
+
+    class Mixed(TransferMixin, Adding):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return super().on_before_batch_transfer(batch, dataloader_idx)
+
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return super().on_after_batch_transfer(batch, dataloader_idx)
+
+    module = Mixed()
+    batch = module.on_before_batch_transfer(torch.zeros(1), 2)
+    assert module._apply_batch_transfer_handler(batch).tolist() == [112]
+    assert module.count_samples(batch) == 7
+
+
 def test_warnings():
     class Doubtful(TransferMixin, lightning.LightningModule):
         def validation_step(self, batch):

@@ -31,6 +31,8 @@ FOREIGN = {
     "foreign": "_dataloader _FabricDataLoader",
     "source": "_num_iter_calls",
     "accelerate": "_is_accelerate_prepared",
+    "sample_order": "_DataLoader__idxs _batch_sampler _drop_last",
+    "lightning": "_combined_loader _MultiProcessingLauncher",
     "transformers": "_eval_dataloaders",
     "optimizers": "_original_forward _strategy",
     "checkpoints": "_ddp _unit _weight",

@@ -8,8 +8,10 @@ __all__ = ['T', 'Ranks']
 # %% ../../nbs/internals/collect/72_gathering.ipynb #a6c4f201
 import ctypes
 import io
+import os
 import pickle
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -49,16 +51,26 @@ def _items_in(message: bytes) -> list[Any]:
         items.append(pickle.load(file))
     return items
 
-# %% ../../nbs/internals/collect/72_gathering.ipynb #9f1287cb
+# %% ../../nbs/internals/collect/72_gathering.ipynb #aa4df97a
+def _on_own_gpu(group: Any, used: int | None) -> AbstractContextManager[Any]:
+    "Make current the group's GPU, or the one `used` by the outputs, or else the local rank's."
+    if distributed.get_backend_config(group) != "cuda:nccl":  # With gloo beside it, that is used
+        return nullcontext()
+    bound = (group or distributed.group.WORLD).bound_device_id  # type: ignore[union-attr]
+    local = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    unbound = (torch.cuda.current_device() or local) if used is None else used
+    return torch.cuda.device(unbound if bound is None else bound.index)
+
+# %% ../../nbs/internals/collect/72_gathering.ipynb #de9f60fc
 T = TypeVar("T")
 
-
+# %% ../../nbs/internals/collect/72_gathering.ipynb #9f1287cb
 class Ranks:
     "The processes of a group, or this process alone."
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, used: int | None = None) -> None:
         started = distributed.is_available() and distributed.is_initialized()
-        self.group = group
+        self.group, self.used = group, used
         self.own = distributed.get_rank(group) if started else 0
         self.count = distributed.get_world_size(group) if started else 1
         if self.own < 0:
@@ -69,11 +81,12 @@ class Ranks:
         values: list[Any] = [None] * self.count
         if self.count == 1:
             return [value]
-        if to is None:
-            distributed.all_gather_object(values, value, self.group)
-        else:
-            own = values if to == self.own else None
-            distributed.gather_object(value, own, group=self.group, group_dst=to)
+        with _on_own_gpu(self.group, self.used):
+            if to is None:
+                distributed.all_gather_object(values, value, self.group)
+            else:
+                own = values if to == self.own else None
+                distributed.gather_object(value, own, group=self.group, group_dst=to)
         return values
 
     def together(self, work: Callable[[], T], report: Callable[[T], Any] = bool) -> tuple[T, Any]:

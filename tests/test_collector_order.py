@@ -1,0 +1,216 @@
+"""A Collector gives the dataset's order, or says that it does not. It also pickles."""
+
+import functools
+import pickle
+import pickletools
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+
+from tensorcast import Collector, GuessWarning, TensorcastWarning, collate
+from tensorcast._collect import gathering
+
+pytestmark = pytest.mark.filterwarnings("error:tensorcast")
+LENGTHS = [3, 3, 3, 3, 5, 1, 4, 2, 5, 6, 2]
+TEXTS = [torch.full((length,), index) for index, length in enumerate(LENGTHS)]
+ORDER = [5, 0, 9, 3, 1, 10, 7, 2, 8, 4, 6]
+
+
+def collected(loader, output=lambda batch: batch):
+    collector = Collector(loader)
+    for batch in loader:
+        collector.add(output(batch))
+    return collector.result().tolist()
+
+
+def in_place(texts):
+    return [text.add_(1) for text in texts]
+
+
+def with_lengths(texts):
+    return pad_sequence(texts, True), [len(text) for text in texts]
+
+
+KEEPING = {
+    "list": list,
+    "padding": with_lengths,
+    "time first": pad_sequence,
+    "left": lambda texts: {"x": pad_sequence(texts, True, -1, "left")},
+    "flat": lambda texts: (torch.cat(texts), torch.tensor([*map(len, texts)]).cumsum(0)),
+    "packed": functools.partial(pack_sequence, enforce_sorted=False),
+    "arrays": lambda texts: pad_sequence(texts, True).numpy(),
+    "noise": lambda texts: pad_sequence(texts, True) + torch.rand(len(texts), 1),
+    "masking": lambda texts: [text * (torch.rand(len(text)) > 0.15) for text in texts],
+    "ours": functools.partial(collate, pad=0),
+    "in place": in_place,
+}
+MOVING = {
+    "longest first": lambda texts: with_lengths(sorted(texts, key=len, reverse=True)),
+    "time first": lambda texts: pad_sequence(sorted(texts, key=len)),
+    "flat": lambda texts: torch.cat(sorted(texts, key=len)),
+    "packed": lambda texts: pack_sequence(sorted(texts, key=len, reverse=True)),
+    "with the permutation": lambda texts: torch.tensor([*map(len, texts)]).sort(),
+    "strings": lambda texts: sorted(map(str, texts)),
+    "reversed": lambda texts: texts[::-1],
+    "shuffled": lambda texts: random.sample(texts, len(texts)),
+}
+
+
+def sampled_order(function, **options):
+    "The result for outputs that are the sampler's indices. The batches themselves are not needed."
+    collector = Collector(DataLoader(TEXTS, 4, sampler=ORDER, collate_fn=function, **options))
+    for indices in torch.tensor(ORDER).split(4):
+        collector.add(indices)
+    return collector.result().tolist()
+
+
+@pytest.mark.parametrize("name", KEEPING)
+def test_an_ordinary_collate_function_raises_no_alarm_and_disturbs_nothing(name):
+    before = torch.get_rng_state().tolist(), random.getstate()
+    assert sampled_order(KEEPING[name]) == list(range(11))
+    assert (torch.get_rng_state().tolist(), random.getstate()) == before
+    assert [text[0].item() for text in TEXTS] == list(range(11))
+
+
+@pytest.mark.parametrize("name", MOVING)
+def test_a_collate_function_that_reorders(name):
+    random.seed(0)
+    with pytest.warns(TensorcastWarning, match="collate function changes.*ids="):
+        assert sampled_order(MOVING[name]) == ORDER
+
+
+def test_a_collate_function_that_cannot_be_tried():
+    with pytest.warns(GuessWarning, match="few samples raised.*ids="):
+        assert sampled_order(lambda texts: torch.ones(4).view(len(texts))) == list(range(11))
+
+
+class Opening(Dataset):
+    opened = False
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.opened = True
+        return index
+
+
+def test_a_dataset_for_workers_is_not_touched_in_this_process():
+    loader = DataLoader(Opening(), 2, num_workers=1, collate_fn=lambda x: torch.tensor(x[::-1]))
+    with pytest.warns(TensorcastWarning, match="collate function changes"):
+        assert collected(loader) == [1, 0, 3, 2]
+    assert not loader.dataset.opened
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(5))
+
+
+class Backwards(DataLoader):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+def shuffled_by_accelerate():
+    from accelerate.data_loader import prepare_data_loader
+
+    return prepare_data_loader(DataLoader(range(6), 2, shuffle=True))
+
+
+def padded_by_accelerate():
+    from accelerate.data_loader import prepare_data_loader
+
+    return prepare_data_loader(DataLoader(Stream(), 3), num_processes=2, process_index=1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(6), 2, num_workers=2, in_order=False),
+        lambda: DataLoader(Stream(), 2, num_workers=2, in_order=False),
+        lambda: DataLoader(range(6), 2, sampler=SubsetRandomSampler(range(6))),
+        lambda: Backwards(range(6), 2),
+        shuffled_by_accelerate,
+        padded_by_accelerate,
+    ],
+)
+def test_an_order_that_cannot_be_known(make):
+    with pytest.warns(TensorcastWarning, match="order is not known.*ids="):
+        collected(make())
+
+
+def test_orders_that_can_be_known():
+    from monai.data import ThreadDataLoader
+
+    for loader in (
+        DataLoader(torch.arange(6).view(3, 2), None),
+        DataLoader(range(6), 2, sampler=[5, 4, 3, 2, 1, 0], num_workers=1, in_order=False),
+        ThreadDataLoader(list(range(6)), batch_size=4),
+    ):
+        assert collected(loader) == list(range(6))
+
+
+def test_repeats_in_place_of_other_samples_are_no_padding():
+    with pytest.warns(TensorcastWarning, match="4 samples have only 3 ids"):
+        assert collected(DataLoader(range(4), 4, sampler=[2, 0, 2, 1])) == [0, 1, 2]
+
+
+def test_a_collector_pickles_as_public_classes_and_plain_data():
+    loader = DataLoader(range(5), 2, sampler=[4, 2, 0, 1, 3])
+    collector = Collector(loader, mean=["loss", "score"], pad={"x": 0})
+    for x in loader:
+        stored = pickle.dumps(collector)
+        collector = pickle.loads(stored)
+        collector.add({"x": x, "loss": x.float().mean(), "score": np.mean(x.tolist()), "tag": "a"})
+    names = {text for _, text, _ in pickletools.genops(stored) if isinstance(text, str)}
+    assert {name for name in names if "tensorcast" in name} == {"tensorcast.collector"}
+    assert not names & {"_Part", "_Order"}
+    result = collector.result()
+    assert (result["x"].tolist(), result["loss"].item(), result["score"]) == ([*range(5)], 2, 2)
+
+
+def test_collectors_that_an_earlier_release_stored_in_mid_epoch():
+    stored = (Path(__file__).with_name("stored") / "92c8750/collectors.pkl").read_bytes()
+    for first, second in (pickle.loads(stored), pickle.loads(pickle.dumps(pickle.loads(stored)))):
+        batches = list(first._loader)
+        last, x = batches[2], torch.cat([batch["x"] for batch in batches])
+        first.add({**last, "loss": last["x"].mean(), "tag": "a"})
+        second.add(last, ids=4 - last["y"])
+        assert first.result()["y"].tolist() == second.result()["y"].tolist()[::-1] == [*range(5)]
+        torch.testing.assert_close(first.result()["loss"], x.mean())
+
+
+@pytest.mark.parametrize(
+    ("bound", "used", "current", "expected"),
+    [(None, None, 0, 3), (None, None, 1, 1), (None, 0, 1, 0), (torch.device("cuda", 2), 1, 0, 2)],
+)
+def test_each_nccl_collective_runs_with_the_ranks_gpu_current(
+    monkeypatch, bound, used, current, expected
+):
+    state, calls = {"current": current}, []
+
+    def exchange(index):
+        state["current"], previous = index, state["current"]
+        return previous
+
+    def record(*args, **options):
+        calls.append(state["current"])
+
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: state["current"])
+    for name in ("_exchange_device", "_maybe_exchange_device"):
+        monkeypatch.setattr(torch.cuda, name, exchange)
+    for name in ("all_gather_object", "gather_object"):
+        monkeypatch.setattr(torch.distributed, name, record)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: "cuda:nccl")
+    ranks = gathering.Ranks(type("Group", (), {"bound_device_id": bound}), used)
+    ranks.count = 2
+    ranks.exchange("a"), ranks.exchange("a", to=0)
+    assert (calls, state["current"]) == ([expected] * 2, current)
