@@ -59,12 +59,12 @@ class DeviceLoader(Generic[T]):
     def __getstate__(self) -> dict[str, Any]:
         source, ours = self._source, ("_source", "state_dict", "load_state_dict")
         state = {name: value for name, value in vars(self).items() if name not in ours}
-        return state | {"_made_of": (self.loader, self.transfer, source.warns, source.progress())}
+        return state | {"made_of": (self.loader, self.transfer, source.warns, source.progress())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_source" not in state:  # Release 0.1.0 pickled that
-            loader, transfer, warns, progress = vars(self).pop("_made_of")
+            loader, transfer, warns, progress = vars(self).pop("made_of")
             self._wrap(loader, transfer, warns)
             if progress is not None:
                 self.load_state_dict(progress)
