@@ -7,6 +7,7 @@ __all__ = ['collate']
 
 # %% ../nbs/api/10_collation.ipynb #b5a17141
 from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from numbers import Number
 from operator import itemgetter
 from typing import Any
@@ -20,7 +21,7 @@ from ._base.torch_private import has_collate_rule
 from ._batch.globs import Place
 from ._batch.kinds import kind_of
 from ._batch.libraries import ENCODINGS
-from ._batch.objects import INLINE, TENSOR, Kind
+from ._batch.objects import DICT, INLINE, TENSOR, Kind
 from ._batch.outline import outline, reordered
 from ._batch.patterns import Pad, Pattern, Patterns, padding, value_at
 from ._batch.subclasses import COORDINATES
@@ -30,6 +31,29 @@ from ._samples.joining import Joiner
 from ._samples.rows import equal
 from ._samples.stacking import RaggedError, UnlikeError, stack_data, stack_tensors
 from .errors import TensorcastError, locate, refusal
+
+# %% ../nbs/api/10_collation.ipynb #1f022cbf
+def collate(
+    items: Iterable[Any],  # The samples of one batch, all with the same structure
+    *,
+    pad: Pad = None,  # One value to pad every field with, or a mapping from patterns to values
+    samples: Pattern = (),  # Patterns for the fields that stay lists of samples
+    shared: Pattern = (),  # Patterns for the fields that are equal in all samples, and kept once
+) -> Any:
+    "The samples as one batch, in their own containers."
+    if type(items) is not list and isinstance(items, Iterable):
+        items = [] if isinstance(items, str | Mapping) else list(items)
+    if type(items) is not list or not items:
+        raise TensorcastError("`items` must be a list of one or more samples.")
+    patterns, fill = padding(pad, samples, shared)
+    patterns.check(items[0])
+    try:
+        return _Collator(patterns).column(items, patterns.place_of(items[0]), fill, 0)
+    except UnlikeError as error:
+        name = anchored(error.path)
+        keep = f"Pad it with `pad={{{name}: 0}}`, or keep" if type(error) is RaggedError else "Keep"
+        message = f"{error.args[0]} {keep} the samples in a list with `samples={name}`."
+        raise refusal(error.path, message) from None
 
 # %% ../nbs/api/10_collation.ipynb #4de21e0b
 def _is_numbers(value: Any, depth: int = 4) -> bool:
@@ -48,165 +72,114 @@ def _as_tensor(numbers: Any) -> Tensor:
     floats = tensor.is_floating_point() and tensor.numel()
     return torch.tensor(numbers, dtype=torch.float64) if floats else tensor  # As torch does
 
-# %% ../nbs/api/10_collation.ipynb #73e7a361
-def _open(value: Any) -> tuple[list[Any], list[Any]]:
-    kind = kind_of(type(value))
-    keys, children = (kind.without_cached or kind).flatten(value)
-    return list(keys), list(children)
-
-# %% ../nbs/api/10_collation.ipynb #625d514e
-def _columns(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    "The keys of the samples, and for each key what they all have there."
-    try:
-        if type(values[0]) is dict:
-            if sum(map(len, values)) == len(values[0]) * len(values):
-                return list(values[0]), [list(map(itemgetter(key), values)) for key in values[0]]
-        else:
-            keys, rows = _open(values[0])[0], []
-            for own, row in map(_open, values):
-                if len(own) != len(keys) or (ordered := reordered(own, row, keys)) is None:
-                    raise KeyError
-                rows.append(ordered)
-            return keys, [*map(list, zip(*rows, strict=True))]
-    except (KeyError, TypeError, IndexError):
-        pass
+# %% ../nbs/api/10_collation.ipynb #a1e0bbc3
+def _columns(values: Sequence[Any], kind: Kind) -> tuple[list[Any], list[Any]]:
+    "The keys of the samples, which may differ in order, and for each what they all have there."
+    with suppress(KeyError, TypeError, IndexError):
+        if kind is not DICT:
+            keys, kinds = list(kind.flatten(values[0])[0]), map(kind_of, map(type, values))
+            opened = [(k.without_cached or k).flatten(v) for k, v in zip(kinds, values)]  # noqa: B905
+            rows: Any = [reordered(*each, keys) for each in opened if len(each[0]) == len(keys)]
+            if len(rows) == len(values):
+                return keys, [*map(list, zip(*rows, strict=True))]
+        elif sum(map(len, values)) == len(values[0]) * len(values):
+            return list(values[0]), [list(map(itemgetter(key), values)) for key in values[0]]
     raise UnlikeError("the samples have different keys here.")
 
 # %% ../nbs/api/10_collation.ipynb #9cf11cf4
 def _attribute(key: Any, column: list[Any]) -> list[Any]:
-    "An attribute of a mapping or a sequence, in a list, if it needs no collating."
+    "An attribute of a mapping or a sequence, in a list, if it is a setting that is kept once."
     if key == ENCODINGS and all(column):  # Each BatchEncoding lists its one text's
         return [[encoding for each in column for encoding in each]]
     alike = key is not INLINE and all(equal(outline(column[0]), outline(x)) for x in column[1:])
     return column[:1] if alike and not outline(column[0]).holds else []
 
-# %% ../nbs/api/10_collation.ipynb #36702e86
-def _column(
-    patterns: Patterns, values: Sequence[Any], place: Place | None, fill: Any, depth: int
-) -> Any:
-    if place is not None and place.matches:
-        names = {match.argument for match in place.matches}
-        if {"samples", "shared"} <= names:
-            raise TensorcastError("both `samples` and `shared` match this. Narrow one.")
-        if "samples" in names:
-            return list(values)
-        if "shared" in names:
-            return Joiner().shared(list(values))
-        fill = value_at(place, patterns, "pad", fill)
-    first, cls = values[0], type(values[0])
-    if cls is dict and depth < MAX_DEPTH:
-        keys, columns = _columns(values)
-        return dict(zip(keys, _children(patterns, keys, columns, place, fill, depth)))  # noqa: B905
-    classes = set(map(type, values))
-    if cls is Tensor and len(classes) == 1 and not hasattr(first, COORDINATES):
-        return stack_data(values, fill)
-    if cls is int and len(classes) == 1:
-        return torch.tensor(values, dtype=torch.int64)
-    if type(None) in classes:
-        if not classes <= {type(None), str, bytes}:
-            raise UnlikeError("some samples have None here, and others do not.")
-        return None if len(classes) == 1 else values
-    kind = kind_of(cls)
-    if kind is TENSOR or (is_array(first) and first.dtype.kind in "biufc"):
-        if not all(torch.is_tensor(x) or is_array(x) for x in values):
-            raise UnlikeError("some samples have a tensor here, and others do not.")
-        return stack_tensors(
-            [x if torch.is_tensor(x) else torch.as_tensor(x) for x in values], fill
-        )
-    # A tuple holds a sample's fields, unless a pattern names it.
-    is_row = cls is list or (place is not None and place.matches)
-    if fill is not None and is_row and all(map(_is_numbers, values)):
-        return stack_data([*map(_as_tensor, values)], fill)
-    return _others(patterns, values, kind.without_cached or kind, place, fill, depth)
+# %% ../nbs/api/10_collation.ipynb #3d5a00dd
+class _Collator:
+    "Goes down all the samples side by side. A column is what they all have at one path."
 
-# %% ../nbs/api/10_collation.ipynb #6a5cf843
-def _children(
-    patterns: Patterns, keys: Any, columns: list[Any], place: Any, fill: Any, depth: int
-) -> Any:
-    results: list[Any] = []
-    try:
-        for key, column in zip(keys, columns):  # noqa: B905
-            inner = None if place is None else place.child(key, column[0])
-            results.append(_column(patterns, column, inner, fill, depth + 1))
-    except Exception as error:
-        locate(error, extend((), keys[len(results)]))
-        raise
-    return results
+    def __init__(self, patterns: Patterns) -> None:
+        self.patterns = patterns
 
-# %% ../nbs/api/10_collation.ipynb #b8626154
-def _fields(
-    patterns: Patterns, values: Sequence[Any], kind: Kind, place: Any, fill: Any, depth: int
-) -> Any:
-    keys, columns = _columns(values)
-    if isinstance(values[0], tuple):
-        columns = [*map(tuple, columns)]  # torch leaves a namedtuple's strings in tuples
-    if INLINE not in keys or not isinstance(values[0], Mapping | Sequence):
-        return _children(patterns, keys, columns, place, fill, depth)
-    return [
-        (_attribute(key, column) or _children(patterns, [key], [column], place, fill, depth))[0]
-        for key, column in zip(keys, columns, strict=True)
-    ]
+    def column(self, values: Sequence[Any], place: Place | None, fill: Any, depth: int) -> Any:
+        if place is not None and place.matches:
+            names = {match.argument for match in place.matches}
+            if {"samples", "shared"} <= names:
+                raise TensorcastError("both `samples` and `shared` match this. Narrow one.")
+            if "samples" in names or "shared" in names:
+                return list(values) if "samples" in names else Joiner().shared(list(values))
+            fill = value_at(place, self.patterns, "pad", fill)
+        first, cls = values[0], type(values[0])
+        if cls is dict and depth < MAX_DEPTH:
+            keys, columns = _columns(values, DICT)
+            return dict(zip(keys, self.children(keys, columns, place, fill, depth)))  # noqa: B905
+        classes = set(map(type, values))
+        if cls is Tensor and len(classes) == 1 and not hasattr(first, COORDINATES):
+            return stack_data(values, fill)
+        if cls is int and len(classes) == 1:
+            return torch.tensor(values, dtype=torch.int64)
+        if type(None) in classes:
+            if not classes <= {type(None), str, bytes}:
+                raise UnlikeError("some samples have None here, and others do not.")
+            return None if len(classes) == 1 else values
+        if kind_of(cls) is TENSOR or (is_array(first) and first.dtype.kind in "biufc"):
+            if not all(torch.is_tensor(x) or is_array(x) for x in values):
+                raise UnlikeError("some samples have a tensor here, and others do not.")
+            tensors = [x if torch.is_tensor(x) else torch.as_tensor(x) for x in values]
+            return stack_tensors(tensors, fill)
+        # A tuple holds a sample's fields, unless a pattern names it.
+        is_row = cls is list or (place is not None and place.matches)
+        if fill is not None and is_row and all(map(_is_numbers, values)):
+            return stack_data([*map(_as_tensor, values)], fill)
+        return self.other(values, place, fill, depth)
 
-# %% ../nbs/api/10_collation.ipynb #868216c4
-def _others(
-    patterns: Patterns, values: Sequence[Any], kind: Kind, place: Any, fill: Any, depth: int
-) -> Any:
-    first = values[0]
-    if type(first) not in (dict, list, tuple):
-        if not kind.opens or has_collate_rule(first):
-            try:
-                return default_collate(values)  # type: ignore[arg-type]
-            except TypeError:
-                return list(values)
-            except TensorcastError:
-                raise
-            except RuntimeError as error:
-                raise UnlikeError(f"torch cannot collate this: {error}.") from error
-        if kind.stack is not None:
-            return kind.stack(list(values))
-        is_record = kind.only_with_tensors and not isinstance(first, tuple)
-        whole = kind.indivisible or kind.separate or isinstance(first, Set)
-        if whole or (is_record and not any(outline(each).holds for each in values)):
-            return list(values)
-    if depth >= MAX_DEPTH:
-        raise TensorcastError(
-            f"the samples contain themselves, or are over {MAX_DEPTH} levels deep."
-        )
-    if type(first) is list or (isinstance(first, tuple) and not hasattr(first, "_fields")):
+    def children(self, keys: Any, columns: Any, place: Place | None, fill: Any, depth: int) -> Any:
+        results: list[Any] = []
         try:
-            columns = list(zip(*values, strict=True))
-        except (ValueError, TypeError) as error:
-            cause = RaggedError if all(map(_is_numbers, values)) else UnlikeError
-            raise cause("the samples' sequences differ in length here.") from error
-        return _children(patterns, range(len(columns)), columns, place, fill, depth)
-    return kind.rebuild(first, _fields(patterns, values, kind, place, fill, depth))
+            for key, column in zip(keys, columns):  # noqa: B905
+                inner = None if place is None else place.child(key, column[0])
+                results.append(self.column(column, inner, fill, depth + 1))
+        except Exception as error:
+            locate(error, extend((), keys[len(results)]))
+            raise
+        return results
 
-# %% ../nbs/api/10_collation.ipynb #1f022cbf
-def collate(
-    items: Iterable[Any],  # The samples of one batch, all with the same structure
-    *,
-    pad: Pad = None,  # One value to pad every field with, or a mapping from patterns to values
-    samples: Pattern = (),  # Patterns for the fields that stay lists of samples
-    shared: Pattern = (),  # Patterns for the fields that are equal in all samples, and kept once
-) -> Any:
-    "The samples as one batch, in their own containers."
-    if (
-        type(items) is not list
-        and isinstance(items, Iterable)
-        and not isinstance(items, str | Mapping)
-    ):
-        items = list(items)
-    if type(items) is not list or not items:
-        raise TensorcastError("`items` must be a list of one or more samples.")
-    patterns, fill = padding(pad, samples, shared)
-    if patterns.unchecked:
-        patterns.check(items[0])
+    def other(self, values: Sequence[Any], place: Place | None, fill: Any, depth: int) -> Any:
+        first, kind = values[0], kind_of(type(values[0]))
+        kind = kind.without_cached or kind  # One sample's cached value would be wrong for the batch
+        if type(first) not in (dict, list, tuple):
+            if not kind.opens or has_collate_rule(first):
+                return _by_torch(values)
+            if kind.stack is not None:
+                return kind.stack(list(values))
+            is_record = kind.only_with_tensors and not isinstance(first, tuple)
+            whole = kind.indivisible or kind.separate or isinstance(first, Set)
+            if whole or (is_record and not any(outline(each).holds for each in values)):
+                return list(values)
+        if depth >= MAX_DEPTH:
+            raise TensorcastError(f"the samples contain themselves, or nest over {MAX_DEPTH} deep.")
+        if type(first) is list or (isinstance(first, tuple) and not hasattr(first, "_fields")):
+            try:
+                columns = list(zip(*values, strict=True))
+            except (ValueError, TypeError) as error:
+                cause = RaggedError if all(map(_is_numbers, values)) else UnlikeError
+                raise cause("the samples' sequences differ in length here.") from error
+            return self.children(range(len(columns)), columns, place, fill, depth)
+        keys, columns = _columns(values, kind)
+        has_attributes, results = INLINE in keys and isinstance(first, Mapping | Sequence), []
+        for key, each in zip(keys, columns, strict=True):
+            column: Any = tuple(each) if isinstance(first, tuple) else each  # As torch has strings
+            kept = has_attributes and _attribute(key, column)
+            results += kept or self.children([key], [column], place, fill, depth)
+        return kind.rebuild(first, results)
+
+# %% ../nbs/api/10_collation.ipynb #05fde4f6
+def _by_torch(values: Any) -> Any:
     try:
-        return _column(patterns, items, patterns.place_of(items[0]), fill, 0)
-    except UnlikeError as error:
-        name = anchored(error.path)
-        padded = (
-            f"Pad it with `pad={{{name}: 0}}`, or keep" if type(error) is RaggedError else "Keep"
-        )
-        message = f"{error.args[0]} {padded} the samples in a list with `samples={name}`."
-        raise refusal(error.path, message) from None
+        return default_collate(values)
+    except TypeError:
+        return list(values)
+    except TensorcastError:
+        raise
+    except RuntimeError as error:
+        raise UnlikeError(f"torch cannot collate this: {error}.") from error

@@ -17,7 +17,7 @@ from ._samples.cutting import Cutter, Picker
 from ._samples.guessing import Guess, Guesser
 from ._samples.joining import Joiner
 from ._samples.layouts import Layout
-from ._samples.sizes import check_sizes, count_samples, even_sizes, layout_of, no_samples
+from ._samples.sizes import check_sizes, even_sizes, layout_of, no_samples
 from .errors import TensorcastError
 from .spec import BatchSpec
 
@@ -33,14 +33,14 @@ def _guesser(parts: list[Any], dim: int, said: tuple[Pattern, ...], **options: A
 def _find_samples(
     batch: Any, spec: Any, dim: int, *said: Pattern
 ) -> tuple[Layout, int, Guess | None]:
-    "The layout and the size of `batch`, and the guess behind them if there is no spec."
+    "The layout, the size and any guess behind them. Only the caller knows which doubts matter."
     if spec is not None:
         layout = layout_of(spec, dim, said)
-        return layout, count_samples(layout, batch), None
-    guess = _guesser([batch], dim, said).guess()
-    if guess.size is None:
-        raise no_samples(batch)
-    return guess.layout, guess.size[0], guess
+        if (size := layout.size_of(batch)) is not None:
+            return layout, size, None
+    elif (guess := _guesser([batch], dim, said).guess()).size:
+        return guess.layout, guess.size[0], guess
+    raise no_samples(batch)
 
 # %% ../nbs/api/12_shards.ipynb #088a139e
 def batch_size(

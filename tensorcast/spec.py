@@ -19,7 +19,7 @@ from ._batch.patterns import Pattern, Patterns, by_pattern
 from ._convert.hooks import Steps
 from ._loading.deferring import DeferringCollate
 from ._samples.guessing import Guesser
-from ._samples.layouts import Layout, same_layout, tree_lines
+from ._samples.layouts import Layout, as_data, from_data, same_layout, tree_lines
 from ._samples.probing import learn_layout
 from .errors import TensorcastError, refusal
 from .loader import DeviceLoader
@@ -30,44 +30,8 @@ Counts = Mapping[Any, Callable[[Any], Any]]
 
 def _as_function(value: Any) -> Any:
     if not callable(value):
-        raise TensorcastError(
-            f"`counts` maps patterns to functions of the batch, not {value!r:.60}."
-        )
+        raise TensorcastError(f"`counts` takes functions of the batch, not {value!r:.60}.")
     return value
-
-# %% ../nbs/api/11_spec.ipynb #b6f49f96
-_MOST_ITEMS = 8
-
-
-def _some_keys(loader: Any) -> list[Any]:
-    "The keys of a few items from all over a dataset."
-    keys = loader.sampler if isinstance(loader.sampler, Sequence) else range(len(loader.dataset))
-    count = min(len(keys), _MOST_ITEMS)
-    # An odd offset for every other one, in case the dataset alternates between two sorts.
-    return [keys[min(i * len(keys) // count | i % 2, len(keys) - 1)] for i in range(count)]
-
-# %% ../nbs/api/11_spec.ipynb #c18b0f3e
-def _some_items(loader: Any) -> list[Any]:
-    "A few items from all over a dataset, or from the start of a stream."
-    dataset = loader.dataset
-    if isinstance(dataset, IterableDataset):
-        stream = copy.copy(dataset)  # It may count what it has yielded
-        if (source := iter(stream)) is iter(stream):
-            raise TensorcastError(
-                "this dataset can be read only once, so probing it would use items up. Pass a few "
-                "to `BatchSpec.from_collate`."
-            )
-        return list(islice(source, _MOST_ITEMS))
-    try:
-        keys, fetch = _some_keys(loader), getattr(dataset, "__getitems__", None)
-        items = fetch(keys) if fetch else [dataset[key] for key in keys]
-    except (TypeError, LookupError) as error:
-        raise TensorcastError(
-            "this dataset cannot be read by position. Pass a few items to `BatchSpec.from_collate`."
-        ) from error
-    if not isinstance(items, list):
-        raise TensorcastError("this dataset makes whole batches. Use `BatchSpec.from_batch`.")
-    return items
 
 # %% ../nbs/api/11_spec.ipynb #189b61bf
 class BatchSpec:
@@ -76,16 +40,12 @@ class BatchSpec:
     _layout: Layout
 
     def __init__(self) -> None:
-        raise TensorcastError(
-            "make a BatchSpec with `from_loader`, `from_collate` or `from_batch`."
-        )
+        raise TensorcastError("call `BatchSpec.from_loader`, `from_collate` or `from_batch`.")
 
     @classmethod
     def _of(cls, layout: Layout) -> Self:
         if not layout.has_samples:
-            raise TensorcastError(
-                "nothing in this batch holds samples, or grows with their number."
-            )
+            raise TensorcastError("nothing in this batch holds samples, or grows with them.")
         spec = object.__new__(cls)
         spec._layout = layout
         return spec
@@ -104,7 +64,7 @@ class BatchSpec:
         listed = isinstance(items, Iterable) or hasattr(items, "__getitem__")
         if not listed or isinstance(items, str | Mapping) or not (items := [*islice(items, 64)]):
             raise TensorcastError("`items` must be a list of one or more of the dataset's items.")
-        patterns = Patterns.with_values(counts=by_pattern("counts", counts, _as_function))
+        patterns = Patterns(counts=by_pattern("counts", counts, _as_function))
         return cls._of(learn_layout(collate_fn, items, patterns))
 
     @classmethod
@@ -145,7 +105,7 @@ class BatchSpec:
         fields: Pattern = (),  # Patterns for sequences that hold fields
     ) -> Self:
         "Read a spec off one batch. It is an error if `size` and the patterns leave a doubt."
-        patterns = Patterns.with_values(
+        patterns = Patterns(
             dims=by_pattern("dims", dims, lambda dim: as_dim(dim, "dims")),
             counts=by_pattern("counts", counts, _as_function),
             shared=shared,
@@ -160,6 +120,12 @@ class BatchSpec:
             raise refusal(doubt.path, doubt.question)
         return cls._of(guess.layout)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"layout": as_data(self._layout, {})}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._layout = state.get("_layout") or from_data(state["layout"], {})  # 0.1.0 has the first
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BatchSpec) and same_layout(self._layout, other._layout, set())
 
@@ -169,3 +135,30 @@ class BatchSpec:
     def __repr__(self) -> str:
         lines = list(islice(tree_lines(self._layout, "BatchSpec"), 201))
         return "\n".join(lines[:200] + ["…"] * (len(lines) > 200))
+
+# %% ../nbs/api/11_spec.ipynb #c18b0f3e
+def _some_items(loader: Any) -> list[Any]:
+    "Eight items from the start of a stream, or from all over a dataset, which may be sorted."
+    dataset, sampler = loader.dataset, loader.sampler
+    if isinstance(dataset, IterableDataset):
+        stream = copy.copy(dataset)  # It may count what it has yielded
+        if (source := iter(stream)) is iter(stream):
+            raise TensorcastError(
+                "this dataset can be read only once, so probing it would use items up. Pass a few "
+                "to `BatchSpec.from_collate`."
+            )
+        return list(islice(source, 8))
+    try:
+        # Running any other sampler could change the order of the next epoch.
+        keys = sampler if isinstance(sampler, Sequence) else range(len(dataset))
+        count, fetch = min(len(keys), 8), getattr(dataset, "__getitems__", None)
+        # An odd offset for every other one, in case the dataset alternates between two sorts.
+        keys = [keys[min(i * len(keys) // count | i % 2, len(keys) - 1)] for i in range(count)]
+        items = fetch(keys) if fetch else [dataset[key] for key in keys]
+    except (TypeError, LookupError) as error:
+        raise TensorcastError(
+            "this dataset cannot be read by position. Pass a few items to `BatchSpec.from_collate`."
+        ) from error
+    if not isinstance(items, list):
+        raise TensorcastError("this dataset makes whole batches. Use `BatchSpec.from_batch`.")
+    return items

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import warnings
 
 import numpy as np
 import pytest
@@ -12,7 +13,15 @@ from hypothesis import strategies as st
 from nestings import Frozen, aliases, mappings_of, picture
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
-from tensorcast import TensorcastError, batch_size, concat, register_container, split
+from tensorcast import (
+    GuessWarning,
+    TensorcastError,
+    batch_size,
+    concat,
+    register_container,
+    split,
+    take,
+)
 
 t = zoo.plain
 
@@ -287,3 +296,25 @@ def test_a_batch_of_graphs_whose_edges_changed(edges, message):
     batch.edge_index = torch.zeros(2, edges, dtype=torch.int64)
     with pytest.raises(TensorcastError, match=message):
         split(batch, 2)
+
+
+@pytest.mark.parametrize("shapes", ["20,8 5,8", "20,8 20,8", "96,7 24,1", "20,8 5,8 5,2"])
+@pytest.mark.parametrize("sequence", [tuple, list])
+@pytest.mark.parametrize("n", range(1, 6))
+def test_sequences_side_by_side_are_fields_at_every_size(n, sequence, shapes):
+    batch = sequence(t(n, *map(int, shape.split(","))) for shape in shapes.split())
+    with warnings.catch_warnings(action="error" if sequence is tuple else "ignore"):
+        assert batch_size(batch) == n
+        assert [[len(x) for x in part] for part in split(batch, size=1)] == [[1] * len(batch)] * n
+        assert picture(take(batch, n - 1)) == picture(sequence(x[-1] for x in batch))
+        assert [len(x) for x in concat([batch, batch])] == [2 * n] * len(batch)
+
+
+@pytest.mark.parametrize(
+    "images",
+    [[t(3, 4, 6), t(3, 5, 6)], (t(3, 4, 4), t(3, 4, 4)), (t(3, 48, 64), t(3, 42, 64))],
+)
+def test_a_few_images_are_not_taken_as_fields_in_silence(images):
+    with pytest.warns(GuessWarning, match=r'samples="\^"'):
+        batch_size(images)
+    assert batch_size(images, samples="^") == 2

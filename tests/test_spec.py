@@ -1,7 +1,9 @@
 """BatchSpec, and what is said when there is none."""
 
 import collections
+import copy
 import functools
+import io
 import pickle
 import random
 import warnings
@@ -395,3 +397,35 @@ def test_filtered_items_and_fields_that_only_unequal_items_have():
     assert split(collate([1, None, 2]), 2, spec=spec)[1]["mask"].tolist() == [True]
     with pytest.raises(TensorcastError, match="by position"):
         BatchSpec.from_loader(DataLoader(data, 2))
+
+
+class OnlyPublic(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert not module.startswith("tensorcast") or name == "BatchSpec", (module, name)
+        return super().find_class(module, name)
+
+
+def test_a_spec_pickles_as_its_class_and_plain_data():
+    leaf = {
+        "x": torch.ones(4),
+        "w": torch.ones(3),
+        "none": None,
+        "names": collections.deque("abcd"),
+    }
+    shared = functools.reduce(lambda b, _: {"a": b, "b": b}, range(40), leaf)
+    specs = [BatchSpec.from_collate(SHAPES[name], [0, 1]) for name in ("pyg", "time_major")]
+    specs += [
+        BatchSpec.from_batch(shared, shared="w"),
+        BatchSpec.from_collate(SHAPES["yolo_flat"], [0, 1, 2], counts={"boxes": box_counts}),
+        BatchSpec.from_collate(default_collate, [[1, 2], [1, 2, 3]]),
+    ]
+    for spec in specs:
+        assert len(data := pickle.dumps(spec)) < 3000
+        assert OnlyPublic(io.BytesIO(data)).load() == spec == copy.deepcopy(spec)
+    assert batch_size(shared, spec=pickle.loads(pickle.dumps(specs[2]))) == 4
+
+
+def test_the_probed_items_come_from_all_over_the_dataset():
+    seen = set()
+    BatchSpec.from_loader(DataLoader(range(80), collate_fn=lambda x: seen.update(x) or labels(x)))
+    assert sorted(seen) == [0, 11, 20, 31, 40, 51, 60, 71]

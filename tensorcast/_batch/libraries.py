@@ -13,18 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from .._base.foreign import lineage
 from .._base.torch_private import pytree_rule
 from .objects import Kind, Leaf, Record, get_attributes
 from ..errors import TensorcastError
-
-# %% ../../nbs/internals/batch/11_libraries.ipynb #fdc737d6
-def _repack(sequences: list[Tensor], like: PackedSequence) -> PackedSequence:
-    lengths = [len(sequence) for sequence in sequences]
-    ordered = like.sorted_indices is None and lengths == sorted(lengths, reverse=True)
-    return pack_sequence(sequences, enforce_sorted=ordered)
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #ea19f922
 class _PackedSequence(Kind):
@@ -43,10 +37,12 @@ class _PackedSequence(Kind):
         return unpack_sequence(obj)
 
     def gather(self, samples: list[Any], like: Any) -> Any:
-        return _repack(samples, like)
+        lengths = [len(sequence) for sequence in samples]
+        ordered = like.sorted_indices is None and lengths == sorted(lengths, reverse=True)
+        return pack_sequence(samples, enforce_sorted=ordered)
 
     def join(self, parts: list[Any]) -> Any:
-        return _repack([sequence for part in parts for sequence in unpack_sequence(part)], parts[0])
+        return self.gather([each for part in parts for each in unpack_sequence(part)], parts[0])
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #4b6589ca
 class Pytree(Record):
@@ -142,9 +138,7 @@ class _TensorDict(_LazyStack):
                         "TensorDict's own `apply` to change that."
                     )
                 devices.add(child.device)
-            elif hasattr(child, "is_empty") and not (
-                _is_non_tensor(type(child)) or child.is_empty()
-            ):
+            elif not _is_non_tensor(type(child)) and not getattr(child, "is_empty", lambda: 1)():
                 devices.add(child.device)
         device = obj.device
         if device is not None and devices:

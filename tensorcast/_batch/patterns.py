@@ -44,9 +44,7 @@ def by_pattern(name: str, mapping: Any, check: Callable[[Any], Any]) -> ByPatter
     if mapping is not None and not isinstance(mapping, Mapping):
         raise TensorcastError(f"`{name}` must map patterns to values, not be {mapping!r:.60}.")
     items = (mapping or {}).items()
-    return ByPattern(
-        (each, check(value)) for key, value in items for each in as_patterns(name, key)
-    )
+    return ByPattern((one, check(value)) for key, value in items for one in as_patterns(name, key))
 
 # %% ../../nbs/internals/batch/17_patterns.ipynb #7c99ec2e
 def matches_in(root: Node, place: Place) -> dict[Match, tuple[str, ...]]:
@@ -66,22 +64,13 @@ def matches_in(root: Node, place: Place) -> dict[Match, tuple[str, ...]]:
 class Patterns:
     "Pattern arguments by name, such as `Patterns(keep_type=..., keep_device=...)`."
 
-    def __init__(self, **arguments: Pattern) -> None:
+    def __init__(self, **arguments: Pattern | ByPattern) -> None:
         self.given = {name: as_patterns(name, given) for name, given in arguments.items()}
         matches = [Match(name, each) for name, given in self.given.items() for each in given]
         self.root = Places(matches).root if matches else None
         self.unchecked = frozenset(match for match in matches if isinstance(match.pattern, str))
-        self.values: dict[str, ByPattern] = {}
+        self.values = {name: by for name, by in arguments.items() if isinstance(by, ByPattern)}
         self.by_class = any(isinstance(match.pattern, type) for match in matches)
-
-    @classmethod
-    def with_values(cls, **arguments: Any) -> "Patterns":
-        "Patterns of which some arguments are `ByPattern`s."
-        patterns = cls(
-            **{k: list(v) if isinstance(v, ByPattern) else v for k, v in arguments.items()}
-        )
-        patterns.values = {k: v for k, v in arguments.items() if isinstance(v, ByPattern)}
-        return patterns
 
     def check(self, batch: Any) -> None:
         "Warn of the globs that match nothing in `batch`. None is checked again."
@@ -113,9 +102,7 @@ class Patterns:
     def warn(self, unmatched: frozenset[Match]) -> None:
         self.unchecked -= unmatched
         for name, glob in sorted(unmatched):
-            warn(
-                f"{name}={glob!r} matches nothing in the batch. `describe(batch)` lists its paths."
-            )
+            warn(f"{name}={glob!r} matches nothing in the batch. `describe` lists its paths.")
 
 # %% ../../nbs/internals/batch/17_patterns.ipynb #b8b60014
 _shared = lru_cache(maxsize=256)(Patterns)
@@ -147,8 +134,7 @@ def _as_fill(value: Any) -> Any:
 # %% ../../nbs/internals/batch/17_patterns.ipynb #20be34f1
 @lru_cache(maxsize=256)
 def _padding(pad: Any, samples: Any, shared: Any) -> Patterns:
-    fills = by_pattern("pad", dict(pad), _as_fill)
-    return Patterns.with_values(pad=fills, samples=samples, shared=shared)
+    return Patterns(pad=by_pattern("pad", dict(pad), _as_fill), samples=samples, shared=shared)
 
 # %% ../../nbs/internals/batch/17_patterns.ipynb #537c1156
 Pad: TypeAlias = float | Mapping[Any, float] | None

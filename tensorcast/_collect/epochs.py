@@ -17,19 +17,13 @@ from torch import Tensor
 
 from .._batch.globs import Place
 from .._batch.kinds import kind_of
+from .._batch.objects import SEQUENCE
 from .._batch.patterns import Patterns
 from .._batch.subclasses import has_extras, strip
 from .._batch.walk import Path
 from .snapshots import Mean
-from tensorcast._samples.candidates import (
-    Mode,
-    Reading,
-    Said,
-    Size,
-    anchored,
-    other_sample_dims,
-    show_size,
-)
+from .._samples import candidates
+from .._samples.candidates import Candidates, Mode, Said, Size, anchored, show_size
 from .._samples.cutting import Picker
 from .._samples.guessing import Doubt, Guess, Guesser
 from .._samples.joining import Joiner
@@ -47,19 +41,15 @@ class EpochGuesser(Guesser):
     )
 
     def remedy(self, path: Path, mode: Mode) -> str:
-        return f"`spec=BatchSpec.from_batch(output, {mode.name.lower()}={anchored(path)})`"
+        return f"`spec=BatchSpec.from_batch(output, {mode}={anchored(path)})`"
 
-    def fit(self, reading: Reading, said: Said) -> None:
-        super().fit(reading, said)
-        layout, size = reading.layout, self.size
-        if size and isinstance(layout, Rows) and reading.sizes != {size}:
-            dims = other_sample_dims(reading, size)
+    def fit(self, here: Candidates, said: Said) -> None:
+        averaged = here.first.kind is SEQUENCE and Mean in map(type, here.first.value)
+        super().fit(here, said._replace(mode="fields") if averaged else said)
+        if self.size and isinstance(here.layout, Rows) and here.sizes != {self.size}:
+            dims = candidates.other_sample_dims(here, self.size)
             if len(dims) == 1:
-                reading.holds(Rows(dims[0], layout.rank), size)
-
-    def fit_sequence(self, reading: Reading, said: Said) -> None:
-        averaged = any(type(entry) is Mean for entry in reading.nodes[0].value)
-        super().fit_sequence(reading, said._replace(mode=Mode.FIELDS) if averaged else said)
+                here.holds(Rows(dims[0], here.layout.rank), self.size)
 
     def check_size(self, size: Size) -> Size:
         if self.top.sizes and size not in self.top.sizes:
@@ -70,17 +60,11 @@ class EpochGuesser(Guesser):
             )
         return super().check_size(size)
 
-    def settle_leaf(self, reading: Reading, size: Size, leaders: list[Reading]) -> Layout:
-        layout = reading.layout
-        if not (isinstance(layout, Rows) and layout.dim):
-            return super().settle_leaf(reading, size, leaders)
-        if len(set(size)) == 1:
-            question = (
-                f"all the batches have one size, so that may be chance. {self.when_sizes_differ}"
-            )
-            taken_as = f"samples along dim {layout.dim}"
-            self.doubts.append(Doubt(reading.path, question, taken_as, False, False))
-        return layout
+    def leaf(self, here: Candidates, size: Size) -> Layout:
+        if isinstance(here.layout, Rows) and here.layout.dim and len(set(size)) == 1:
+            why = f"all the batches have one size, so that may be chance. {self.when_sizes_differ}"
+            self.doubts.append(Doubt(here.path, why, f"samples along dim {here.layout.dim}"))
+        return super().leaf(here, size)
 
 # %% ../../nbs/internals/collect/73_epochs.ipynb #9f9e3a7e
 def read_epoch(outputs: list[Any], sizes: Sequence[int | None]) -> Guess:
@@ -158,14 +142,11 @@ class EpochJoiner(Joiner):
             self.means += 1
             weighted = (x * size for x, size in zip(values, self.sizes, strict=True) if size)
             mean = sum(weighted) / sum(self.sizes) if any(self.sizes) else math.nan
-            return (
-                mean if first.dtype is None else torch.tensor(mean, dtype=first.dtype, device="cpu")
-            )
+            return torch.tensor(mean, dtype=first.dtype, device="cpu") if first.dtype else mean
         try:
             return super().shared(values)
         except TensorcastError:
-            if kind_of(type(first)).opens or not (
-                isinstance(first, Number) or getattr(first, "ndim", None) == 0
-            ):
+            scalar = isinstance(first, Number) or getattr(first, "ndim", None) == 0
+            if not scalar or kind_of(type(first)).opens:
                 raise
             raise varying_scalar(first) from None

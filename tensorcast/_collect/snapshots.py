@@ -16,12 +16,13 @@ from torch import Tensor
 
 from .._base.foreign import is_array
 from .._batch.globs import Place
-from .._batch.kinds import SCALARS, kind_of
+from .._batch.kinds import kind_of
 from .._batch.objects import SEQUENCE, TENSOR, Kind, Leaf
+from .._batch.outline import Copier
 from .._batch.subclasses import alias, has_extras, metadata_of, with_class
-from .._batch.walk import MAX_DEPTH, Path, extend
+from .._batch.walk import Path, Rule, extend
 from .._samples.layouts import Fields, Layout
-from ..errors import TensorcastError, locate, warn
+from ..errors import TensorcastError, call_at, warn
 
 # %% ../../nbs/internals/collect/70_snapshots.ipynb #9feba8c7
 class Mean(float):
@@ -43,71 +44,51 @@ class Mean(float):
             mean.dtype = torch.promote_types(value.dtype, torch.float32)
         return mean
 
-# %% ../../nbs/internals/collect/70_snapshots.ipynb #261117bf
-def _copy_leaf(value: Any, kind: Kind) -> Any:
-    if kind.leaf is Leaf.CACHE:
-        warn(
-            f"a {type(value).__name__} is not collected, and the result has None in "
-            "its place. Call the model with `use_cache=False`."
-        )
-        return None
-    return copy.deepcopy(value) if kind.leaf is Leaf.ARRAY or type(value) is bytearray else value
+# %% ../../nbs/internals/collect/70_snapshots.ipynb #4fa57a4c
+def _on_host(tensor: Tensor) -> Tensor:
+    if not has_extras(tensor):
+        return tensor.detach().to("cpu", copy=True)
+    metadata = Snapshot().copy(metadata_of(tensor), None)
+    return with_class(_on_host(alias(tensor, Tensor)), type(tensor), metadata)
 
-# %% ../../nbs/internals/collect/70_snapshots.ipynb #cf36a19d
-class Snapshot:
-    "Copies one output to the host. `means` counts the `Mean`s that it has made."
 
-    def __init__(self) -> None:
-        self.done: dict[tuple[int, Place | None], tuple[Any, Any]] = {}
-        self.means = 0
+_TO_HOST = Rule(_on_host)
+_TO_HOST.keeps_cached, _TO_HOST.spared = False, {frozenset({"mean"}): _TO_HOST}
 
-    def copy(self, value: Any, place: Place | None, depth: int = 0) -> Any:
-        kind = kind_of(type(value))
-        if place is not None and place.kept and not kind.opens and value is not None:
-            self.means += 1
-            return Mean.of(value)
-        if not (kind.opens or kind is TENSOR):
-            return _copy_leaf(value, kind)
-        key = id(value), place if kind.opens else None
-        if key not in self.done:
-            new = self.container(value, kind, place, depth) if kind.opens else self.tensor(value)
-            self.done[key] = new, value  # Kept alive, so that no temporary's id is reused
-        return self.done[key][0]
+# %% ../../nbs/internals/collect/70_snapshots.ipynb #acaa4868
+class Snapshot(Copier):
+    "Copies one output to the host."
 
-    def tensor(self, tensor: Tensor) -> Tensor:
-        if not has_extras(tensor):
-            return tensor.detach().to("cpu", copy=True)
-        data = self.tensor(alias(tensor, Tensor))
-        return with_class(data, type(tensor), self.copy(metadata_of(tensor), None))
+    means = 0  # How many `Mean`s it has made
 
-    def container(self, value: Any, kind: Kind, place: Place | None, depth: int) -> Any:
-        if depth >= MAX_DEPTH:
-            raise TensorcastError(
-                f"the output contains itself, or is over {MAX_DEPTH} levels deep. Leave the object "
-                "that holds this part alone with `register_leaf`."
-            )
-        kind = kind.without_cached or kind
-        keys, values = kind.flatten(value)
-        if kind.only_with_tensors and not values:
+    def copy(self, output: Any, place: Place | None) -> Any:
+        return self.run(self.as_mean(output, place), _TO_HOST, place)
+
+    def as_mean(self, value: Any, place: Place | None) -> Any:
+        if place is None or not place.kept or value is None or kind_of(type(value)).opens:
             return value
-        if place is None and SCALARS.issuperset(map(type, values)):
-            return kind.rebuild(value, list(values))
-        children: list[Any] = []
-        try:
-            for key, child in zip(keys, values, strict=True):
-                inner = None if place is None else place.child(key, child)
-                children.append(self.copy(child, inner, depth + 1))
-        except Exception as error:
-            locate(error, extend((), list(keys)[len(children)]))
-            raise
-        return kind.rebuild(value, children)
+        self.means += 1
+        return Mean.of(value)
 
-# %% ../../nbs/internals/collect/70_snapshots.ipynb #38c3331a
-def _holds_fields(sequence: Any, size: int | None) -> bool:
-    if type(sequence) is tuple and size not in (None, len(sequence)):
-        return True
-    entries = (entry for entry in sequence if entry is not None)
-    return len({(getattr(x, "ndim", 0), kind_of(type(x)).opens) for x in entries}) > 1
+    def visit(self, node: Any, rule: Rule, place: Any, done: dict[int, Any], depth: int) -> Any:
+        kind = kind_of(type(node))
+        if kind.leaf is Leaf.CACHE:
+            cause = f"a {type(node).__name__} is not collected, and None stands in its place."
+            warn(f"{cause} Call the model with `use_cache=False`.")
+            return None
+        if kind.leaf is Leaf.ARRAY or type(node) is bytearray:
+            return copy.deepcopy(node)
+        if place is not None and kind.opens:
+            kind, means = kind.without_cached or kind, self.means
+            pairs = zip(*kind.flatten(node), strict=True)
+            new = [call_at(extend((), k), self.as_mean, v, place.child(k, v)) for k, v in pairs]
+            if self.means > means:
+                node = kind.rebuild(node, new)
+                done[-id(node)] = node  # Kept alive, so that its id is not reused
+        return super().visit(node, _TO_HOST, place, done, depth)
+
+    def spares(self, node: Any, kind: Kind, results: Any) -> bool:
+        return kind.only_with_tensors and not results
 
 # %% ../../nbs/internals/collect/70_snapshots.ipynb #fbe4d35d
 def batch_scalars(
@@ -125,8 +106,10 @@ def batch_scalars(
         _, keys, values, layouts = layout.open(value)
         for key, child, inner in zip(keys, values, layouts, strict=True):
             yield from batch_scalars(child, inner, size, extend(path, key))
-    elif not kind.opens or kind.size or kind.indivisible or (layout and layout.has_samples):
-        return
-    elif kind is not SEQUENCE or _holds_fields(value, size):
+    elif kind.opens and not (kind.size or kind.indivisible or (layout and layout.has_samples)):
+        if kind is SEQUENCE and (type(value) is list or size in (None, len(value))):
+            entries = (entry for entry in value if entry is not None)
+            if len({(getattr(x, "ndim", 0), kind_of(type(x)).opens) for x in entries}) < 2:
+                return
         for key, child in zip(*kind.flatten(value), strict=True):
             yield from batch_scalars(child, None, size, extend(path, key))

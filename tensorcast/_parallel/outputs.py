@@ -14,27 +14,12 @@ from torch import Tensor, nn
 
 from .._batch.kinds import kind_of
 from .._batch.objects import Leaf
-from tensorcast._samples.candidates import (
-    Mode,
-    Reading,
-    Size,
-    anchored,
-    looks_like_samples,
-    other_sample_dims,
-    show_size,
-)
+from .._samples import candidates
+from .._samples.candidates import Candidates, Mode, Size, anchored, show_size
 from .._samples.guessing import Doubt, Guesser
 from .._samples.joining import Joiner
 from .._samples.layouts import ENTRIES, Layout, Rows
 from ..errors import refusal
-
-# %% ../../nbs/internals/parallel/61_outputs.ipynb #c1c322bb
-def _could_be_layers(reading: Reading, size: Size) -> bool:
-    if reading.root or not reading.children:
-        return False
-    if reading.holds_mappings():
-        return (reading.as_fields is None or size in reading.as_fields) and max(size) > 1
-    return type(reading.nodes[0].value) is tuple
 
 # %% ../../nbs/internals/parallel/61_outputs.ipynb #8e3f9fd9
 def state_sizes(model: nn.Module) -> set[tuple[int, int]]:
@@ -47,45 +32,46 @@ def state_sizes(model: nn.Module) -> set[tuple[int, int]]:
 
 # %% ../../nbs/internals/parallel/61_outputs.ipynb #ee58bfe8
 class OutputGuesser(Guesser):
+    prefix = "output_"
     ask = "`output_spec=BatchSpec.from_batch(output, size=...)`, from a run of the bare model"
-
     states: Collection[tuple[int, int]] = ()  # The first and last size of each recurrent state
 
     def check_size(self, size: Size) -> Size:
         return size
 
-    def rowless_are_samples(self, reading: Reading) -> bool:
-        return not reading.nodes[0].holds  # Losses may be fields
+    def rowless_are_samples(self, here: Candidates) -> bool:
+        return not here.first.holds  # Losses may be fields
 
-    def root_is_fields(self, reading: Reading, dim: int) -> bool:
-        return not looks_like_samples(reading, dim)
+    def root_is_fields(self, here: Candidates, dim: int) -> bool:
+        return here.sorts() != {"mapping"} and bool(dim or not here.image_sides())
 
-    def choose_mode(self, reading: Reading, size: Size, leaders: list[Reading]) -> Mode:
-        outer_tuple = reading.root and type(reading.nodes[0].value) is tuple
-        if outer_tuple and reading.children and not reading.holds_mappings():
-            return Mode.FIELDS
-        if reading.lengths() == size and _could_be_layers(reading, size):
-            raise refusal(reading.path, self.question(reading))
-        return super().choose_mode(reading, size, leaders)
+    def choose_mode(self, here: Candidates, size: Size, leaders: list[Candidates]) -> Mode:
+        layers = type(here.first.value) is tuple and bool(here.children)
+        if here.sorts() == {"mapping"} and here.children:
+            fits = here.as_fields is None or size in here.as_fields
+            layers = fits and not here.root and max(size) > 1
+        if layers and not here.root and here.lengths == size:
+            raise refusal(here.path, self.question(here))
+        return "fields" if layers else super().choose_mode(here, size, leaders)
 
-    def settle_fields(self, reading: Reading, size: Size, leaders: list[Reading]) -> Layout:
-        reading.by_default &= type(reading.nodes[0].value) is not tuple
-        return super().settle_fields(reading, size, leaders)
+    def settle_fields(self, here: Candidates, size: Size, leaders: list[Candidates]) -> Layout:
+        here.by_default &= type(here.first.value) is not tuple
+        return super().settle_fields(here, size, leaders)
 
-    def settle_leaf(self, reading: Reading, size: Size, leaders: list[Reading]) -> Layout:
-        layout = reading.layout or ENTRIES
-        if layout == ENTRIES and reading.lengths() != size and not reading.named:
-            samples, fields = (self.remedy(reading.path, m) for m in (Mode.SAMPLES, Mode.FIELDS))
+    def leaf(self, here: Candidates, size: Size) -> Layout:
+        layout = here.layout or ENTRIES
+        if layout == ENTRIES and here.lengths != size and not here.named:
+            samples, fields = self.remedy(here.path, "samples"), self.remedy(here.path, "fields")
             raise refusal(
-                reading.path,
-                f"this sequence has {show_size(reading.lengths())} entries for {show_size(size)} "
+                here.path,
+                f"this sequence has {show_size(here.lengths)} entries for {show_size(size)} "
                 f"samples. Pass {samples} to chain the entries, or {fields} to join each.",
             )
         if not isinstance(layout, Rows):
             return layout
-        dims = [dim for dim in other_sample_dims(reading, size) if dim != layout.dim]
-        if reading.sizes == {size}:
-            shape = reading.nodes[0].value.shape if dims[:1] == [1] and layout.rank == 3 else (0,)
+        dims = [dim for dim in candidates.other_sample_dims(here, size) if dim != layout.dim]
+        if here.sizes == {size}:
+            shape = here.first.value.shape if dims[:1] == [1] and layout.rank == 3 else (0,)
             if (shape[0], shape[-1]) not in self.states:
                 return layout
         if dims and len(set(size)) > 1:
@@ -93,11 +79,11 @@ class OutputGuesser(Guesser):
         if dims:
             question = (
                 f"dim {dims[0]} has each shard's size. Pass `output_spec=BatchSpec.from_batch("
-                f"output, dims={{{anchored(reading.path)}: {dims[0]}}})`, from a run of the bare "
+                f"output, dims={{{anchored(here.path)}: {dims[0]}}})`, from a run of the bare "
                 "model, if its samples lie there."
             )
             taken_as = f"rows to join along dim {layout.dim}"
-            self.doubts.append(Doubt(reading.path, question, taken_as, False, len(size) == 1))
+            self.doubts.append(Doubt(here.path, question, taken_as, stated=len(size) == 1))
         return Rows(layout.dim, layout.rank, counted=False)
 
 # %% ../../nbs/internals/parallel/61_outputs.ipynb #7d28b982

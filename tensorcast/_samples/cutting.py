@@ -46,20 +46,16 @@ class Cutter:
         if key in self.done:
             return self.done[key][0]  # type: ignore[no-any-return]
         if cls is Rows:
-            parts = self.rows(value, self.sizes, layout.dim)
+            parts = self.rows(value, layout.dim)
         elif cls is Fields:
             parts = self.fields(layout, value)
         elif cls is Entries:
-            parts = self.entries(value, self.sizes)
+            parts = self.entries(value)
         elif cls is Own:
             parts = self.own(kind_of(type(value)), value)
         else:
-            inner, sizes = layout.inner, self.flat(layout.counts_in(self.batch))
-            parts = (
-                self.rows(value, sizes, inner.dim)
-                if inner != ENTRIES
-                else self.entries(value, sizes)
-            )
+            flat = type(self)(self.batch, self.flat(layout.counts_in(self.batch)))
+            parts = flat.parts(layout.inner, value)
         self.done[key] = parts, value  # Kept alive, so that no temporary's id is reused
         return parts
 
@@ -79,20 +75,19 @@ class Cutter:
             return list(rows if type(value) is tuple else map(list, rows))
         return [kind.rebuild(value, list(children)) for children in rows]
 
-    def rows(self, value: Any, sizes: Sequence[Any], dim: int) -> Sequence[Any]:
+    def rows(self, value: Any, dim: int) -> Sequence[Any]:
         if not (isinstance(value, Tensor) and has_extras(value)):
-            return cut_rows(value, sizes, dim)
-        parts = cut_rows(alias(value, Tensor), sizes, dim)
-        return with_own_metadata(parts, value, slices_of(sizes), dim)
+            return cut_rows(value, self.sizes, dim)
+        parts = cut_rows(alias(value, Tensor), self.sizes, dim)
+        return with_own_metadata(parts, value, slices_of(self.sizes), dim)
 
-    def entries(self, value: Any, sizes: Sequence[Any]) -> Sequence[Any]:
-        return [value[rows] for rows in slices_of(sizes)]
+    def entries(self, value: Any) -> Sequence[Any]:
+        return [value[rows] for rows in slices_of(self.sizes)]
 
     def own(self, kind: Kind, value: Any) -> Sequence[Any]:
         if kind.separate is None or kind.gather is None:
             return [own_rule(kind, "select", value)(value, rows) for rows in slices_of(self.sizes)]
-        samples = kind.separate(value)
-        return [kind.gather(samples[rows], value) for rows in slices_of(self.sizes)]
+        return [kind.gather(samples, value) for samples in self.entries(kind.separate(value))]
 
     def flat(self, counts: list[int]) -> Sequence[Any]:
         "What `sizes` is for the samples, for rows of which each has `counts`."
@@ -103,12 +98,11 @@ class Picker(Cutter):
     def fields(self, layout: Fields, value: Any) -> Sequence[Any]:
         if type(self.sizes[0]) is int and layout.children.get(INLINE) == ENTRIES:
             _, keys, values, _ = layout.open(value)  # The sample is an entry of this sequence
-            return self.entries(dict(zip(keys, values, strict=True))[INLINE], self.sizes)
+            return self.entries(dict(zip(keys, values, strict=True))[INLINE])
         return [*map(as_sample, super().fields(layout, value))]
 
-    def rows(self, value: Any, sizes: Sequence[Any], dim: int) -> Sequence[Any]:
-        (index,) = sizes
-        extras = isinstance(value, Tensor) and has_extras(value)
+    def rows(self, value: Any, dim: int) -> Sequence[Any]:
+        index, extras = self.sizes[0], isinstance(value, Tensor) and has_extras(value)
         data = alias(value, Tensor) if extras else value
         if type(index) is not int:
             part = pick_rows(data, index, dim)
@@ -116,27 +110,23 @@ class Picker(Cutter):
             part = data.select(dim, index).clone()
         else:
             part = data.take(index, dim)
-        return with_own_metadata([part], value, sizes, dim) if extras else [part]
+        return with_own_metadata([part], value, [index], dim) if extras else [part]
 
-    def entries(self, value: Any, sizes: Sequence[Any]) -> Sequence[Any]:
-        (index,) = sizes
+    def entries(self, value: Any) -> Sequence[Any]:
+        (index,) = self.sizes
         return [value[index] if type(index) is int else type(value)(value[i] for i in index)]
 
     def own(self, kind: Kind, value: Any) -> Sequence[Any]:
-        (index,) = self.sizes
+        index, name = self.sizes[0], type(value).__name__
         if kind.pick is not None:
             return [kind.pick(value, index)]
         if index == []:
-            raise TensorcastError(
-                f"a {type(value).__name__} cannot be empty. Take a sample or more."
-            )
+            raise TensorcastError(f"a {name} cannot be empty. Take a sample or more.")
         if kind.separate is not None and kind.gather is not None:
-            (chosen,) = self.entries(kind.separate(value), self.sizes)
+            (chosen,) = self.entries(kind.separate(value))
             return [chosen.clone() if type(index) is int else kind.gather(chosen, value)]
-        select = own_rule(kind, "select", value)
-        singles = [
-            select(value, slice(i, i + 1)) for i in ([index] if type(index) is int else index)
-        ]
+        select, chosen = own_rule(kind, "select", value), [index] if type(index) is int else index
+        singles = [select(value, slice(i, i + 1)) for i in chosen]
         return singles if len(singles) == 1 else [own_rule(kind, "join", value)(singles)]
 
     def flat(self, counts: list[int]) -> Sequence[Any]:

@@ -23,13 +23,6 @@ from .metadata import with_joined_metadata
 from .rows import equal, join_rows
 from ..errors import TensorcastError, call_at
 
-# %% ../../nbs/internals/samples/37_joining.ipynb #97167b4f
-def _column_values(layout: Fields, value: Any, keys: list[Any]) -> list[Any]:
-    _, own, values, _ = layout.open(value)
-    if (children := reordered(own, values, keys)) is None:
-        raise TensorcastError("the parts have different entries here. Give all of them the same.")
-    return children
-
 # %% ../../nbs/internals/samples/37_joining.ipynb #ffb25188
 class Joiner:
     def __init__(self, pad: Patterns | None = None) -> None:
@@ -71,7 +64,10 @@ class Joiner:
     def fields(self, layout: Fields, values: list[Any], place: Place | None, fill: Any) -> Any:
         kind, own, old, layouts = layout.open(values[0])
         keys, children = list(own), []
-        columns = zip(old, *(_column_values(layout, v, keys) for v in values[1:]), strict=True)
+        rows: list[Any] = [reordered(*layout.open(value)[1:3], keys) for value in values[1:]]
+        if None in rows:
+            raise TensorcastError("the parts have different entries here. Give all the same.")
+        columns = zip(old, *rows, strict=True)
         for key, inner, column in zip(keys, layouts, columns, strict=True):
             below = None if place is None else place.child(key, column[0])
             children.append(call_at(extend((), key), self.visit, inner, list(column), below, fill))

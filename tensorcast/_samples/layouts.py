@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SHARED', 'UNSEEN', 'ENTRIES', 'OWN', 'Layout', 'Shared', 'Unseen', 'Rows', 'Entries', 'Own', 'Flat', 'Fields',
-           'same_layout', 'tree_lines']
+           'as_data', 'from_data', 'same_layout', 'tree_lines']
 
 # %% ../../nbs/internals/samples/31_layouts.ipynb #84c84a27
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -144,9 +144,7 @@ class Flat(Layout):
     def count(self, value: Any, batch: Any, seen: dict[Any, Any]) -> int:
         counts, rows = self.counts_in(batch), self.inner.count(value, batch, seen)
         if sum(counts) != rows:
-            raise TensorcastError(
-                f"this has {rows} rows, but its `counts` add up to {sum(counts)}."
-            )
+            raise TensorcastError(f"this has {rows} rows, but `counts` add up to {sum(counts)}.")
         return len(counts)
 
     def __str__(self) -> str:
@@ -204,9 +202,7 @@ class Fields(Layout):
                     found = None if child is None else layout.count(child, batch, seen)
                 else:
                     if (key := (id(child), id(layout))) not in seen:
-                        nothing = child is None or (
-                            not layout.has_samples and type(child) in SCALARS
-                        )
+                        nothing = child is None if layout.has_samples else type(child) in SCALARS
                         seen[key] = None if nothing else layout.count(child, batch, seen), child
                     found = seen[key][0]
                 if size is None:
@@ -222,6 +218,27 @@ class Fields(Layout):
 
     def __str__(self) -> str:
         return f"{len(self.positions)} fields" if self.positions else "fields"
+
+# %% ../../nbs/internals/samples/31_layouts.ipynb #1a6515cd
+def as_data(layout: Any, done: dict[int, Any]) -> Any:
+    if isinstance(layout, Fields) and id(layout) not in done:
+        items = layout.children.items()
+        children = [(as_data(child, done), *[key] * (key is not INLINE)) for key, child in items]
+        done[id(layout)] = "Fields", children, layout.rest and as_data(layout.rest, done)
+    if isinstance(layout, Flat):
+        return "Flat", as_data(layout.inner, done), layout.counts
+    return done.get(id(layout)) or (type(layout).__name__, *vars(layout).values())
+
+# %% ../../nbs/internals/samples/31_layouts.ipynb #8e4b6bbf
+def from_data(data: Any, done: dict[int, Any]) -> Any:
+    tag, *rest = data
+    if tag == "Fields" and id(data) not in done:
+        children = [((*key, INLINE)[0], from_data(child, done)) for child, *key in rest[0]]
+        done[id(data)] = Fields(children, rest[1] and from_data(rest[1], done))
+    if tag == "Flat":
+        return Flat(from_data(rest[0], done), rest[1])
+    classes = {cls.__name__: cls for cls in (Shared, Unseen, Rows, Entries, Own)}
+    return done.get(id(data)) or classes[tag](*rest)
 
 # %% ../../nbs/internals/samples/31_layouts.ipynb #9a68bea1
 def same_layout(a: Layout | None, b: Layout | None, met: set[tuple[int, int]]) -> bool:

@@ -6,7 +6,7 @@
 __all__ = ['is_monai', 'monai_metadata', 'with_own_metadata', 'all_alike', 'with_joined_metadata']
 
 # %% ../../nbs/internals/samples/35_metadata.ipynb #82ef3414
-import importlib
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -35,10 +35,8 @@ def is_monai(cls: Any) -> bool:
 
 # %% ../../nbs/internals/samples/35_metadata.ipynb #886b7504
 def _is_monai_batch(tensor: Any, dim: int) -> bool:
-    cls: Any = type(tensor)
-    if not is_monai(cls) or dim or not (tensor.is_batch and tensor.ndim):
-        return False
-    return len(tensor.applied_operations) == len(tensor)
+    marked = not dim and is_monai(tensor.__class__) and tensor.is_batch and tensor.ndim
+    return bool(marked) and len(tensor.applied_operations) == len(tensor)
 
 # %% ../../nbs/internals/samples/35_metadata.ipynb #d05fb1e1
 def _hollow(tensor: Tensor, rows: int) -> Tensor:
@@ -46,61 +44,45 @@ def _hollow(tensor: Tensor, rows: int) -> Tensor:
 
 # %% ../../nbs/internals/samples/35_metadata.ipynb #18517532
 def _monai_samples(batch: Tensor) -> list[Any]:
-    decollate = importlib.import_module("monai.data.utils").decollate_batch
-    return list(decollate(_hollow(batch, len(batch)), detach=False))
+    return list(sys.modules["monai.data"].decollate_batch(_hollow(batch, len(batch)), detach=False))
 
 # %% ../../nbs/internals/samples/35_metadata.ipynb #842b66ba
 def monai_metadata(samples: Sequence[Any]) -> dict[str, Any]:
     "The metadata of a batch of these MetaTensors."
-    collate = importlib.import_module("monai.data.utils").collate_meta_tensor
+    collate = sys.modules["monai.data.utils"].collate_meta_tensor
     try:
         return metadata_of(collate([_hollow(sample, 1) for sample in samples]))
     except (RuntimeError, TypeError) as error:
         raise TensorcastError(f"MONAI cannot collate the samples' metadata: {error}") from error
 
-# %% ../../nbs/internals/samples/35_metadata.ipynb #fb270a45
+# %% ../../nbs/internals/samples/35_metadata.ipynb #2baaecda
 @lru_cache(maxsize=1024)
 def _may_have_rules(cls: Any) -> bool:
-    return any(
-        name in vars(base)
-        and not library.startswith(("torch.", "torchvision.", "fastai.", "tensorcast."))
-        for base, library in zip(cls.__mro__, lineage(cls), strict=True)
-        for name in ("__getitem__", "__torch_function__")
+    return not is_monai(cls) and any(
+        vars(base).keys() & {"__getitem__", "__torch_function__"}
+        for base, name in zip(cls.__mro__, lineage(cls), strict=True)
+        if not name.startswith(("torch.", "torchvision.", "fastai.", "tensorcast."))
     )
 
-# %% ../../nbs/internals/samples/35_metadata.ipynb #e81db9f7
-def _asked(tensor: Tensor, index: Any) -> dict[str, Any]:
-    "The metadata that the class gives to `tensor[index]`."
-    with suppress(Exception):
-        part = with_extras(alias(tensor, Tensor).detach(), tensor)[index]
-        if type(part) is type(tensor):
-            return metadata_of(part)
-    return {}
-
-# %% ../../nbs/internals/samples/35_metadata.ipynb #5cf4ce28
-def _monai_part(batch: Tensor, samples: list[Any], index: Any) -> dict[str, Any]:
-    if isinstance(index, int):
-        return metadata_of(samples[index])
-    chosen = samples[index] if isinstance(index, slice) else [samples[each] for each in index]
-    return monai_metadata(chosen) if chosen else metadata_of(type(batch)(torch.empty(0)))
-
-# %% ../../nbs/internals/samples/35_metadata.ipynb #282293b4
-def with_own_metadata(
-    parts: Sequence[Tensor], whole: Any, indices: Sequence[Any], dim: int
-) -> list[Tensor]:
+# %% ../../nbs/internals/samples/35_metadata.ipynb #044c5f41
+def with_own_metadata(parts: Sequence[Tensor], whole: Any, indices: Any, dim: int) -> list[Tensor]:
     "The `parts` of the data of `whole`, each with its class and the metadata for its index."
     cls: Any = type(whole)
-    if _is_monai_batch(whole, dim):
-        samples = _monai_samples(whole)
-        own = [_monai_part(whole, samples, index) for index in indices]
-    elif _may_have_rules(cls) and not is_monai(cls):
-        own = [_asked(whole, (*[slice(None)] * dim, index) if dim else index) for index in indices]
-    else:
-        own = [{}] * len(parts)
-    return [
-        with_class(part, cls, metadata_of(whole) | each)
-        for part, each in zip(parts, own, strict=True)
-    ]
+    samples, results = _monai_samples(whole) if _is_monai_batch(whole, dim) else None, []
+    for part, index in zip(parts, indices, strict=True):
+        own = metadata_of(whole)
+        if samples is not None and isinstance(index, int):
+            own |= metadata_of(samples[index])
+        elif samples is not None:  # MONAI cannot collate no samples
+            chosen = samples[index] if isinstance(index, slice) else [samples[i] for i in index]
+            own |= monai_metadata(chosen) if chosen else metadata_of(cls(torch.empty(0)))
+        elif _may_have_rules(cls):
+            with suppress(Exception):
+                detached = with_extras(alias(whole, Tensor).detach(), whole)
+                asked = detached[(*[slice(None)] * dim, index) if dim else index]
+                own |= metadata_of(asked) if type(asked) is cls else {}
+        results.append(with_class(part, cls, own))
+    return results
 
 # %% ../../nbs/internals/samples/35_metadata.ipynb #2850d585
 def all_alike(tensors: Sequence[Tensor]) -> bool:
@@ -120,7 +102,7 @@ def with_joined_metadata(data: Tensor, parts: list[Any], dim: int) -> Tensor:
         if all(_is_monai_batch(part, dim) for part in parts if part.numel()) and is_monai(cls):
             samples = [sample for part in parts if len(part) for sample in _monai_samples(part)]
             return with_class(data, cls, monai_metadata(samples) if samples else metadata_of(first))
-        if _may_have_rules(cls) and not is_monai(cls):
+        if _may_have_rules(cls):
             with suppress(Exception), torch.no_grad():
                 own = torch.cat(parts, dim)
                 if type(own) is cls and metadata_of(own) and not all_alike([first, own]):

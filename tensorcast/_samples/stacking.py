@@ -17,7 +17,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from .._batch.subclasses import has_extras, is_dense, strip, with_class, with_extras
 from .metadata import all_alike, is_monai, monai_metadata
-from .rows import check_fill, in_one_dtype
+from .rows import blank, in_one_dtype, pad_rows
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/samples/39_stacking.ipynb #0e792072
@@ -28,26 +28,18 @@ class UnlikeError(TensorcastError):
 class RaggedError(UnlikeError):
     "Samples differ in the length of a field, which can also be padded."
 
-# %% ../../nbs/internals/samples/39_stacking.ipynb #85859547
+# %% ../../nbs/internals/samples/39_stacking.ipynb #541298fb
 # A worker's pool, while it collates. Its `empty` gives memory that is sent without a copy.
 active_pool: ContextVar[Any] = ContextVar("active_pool", default=None)
 
 
-def _blank(tensors: Sequence[Tensor], shape: tuple[int, ...], fill: Any) -> Tensor:
-    first, pool = tensors[0], active_pool.get()
-    pooled = pool and first.is_cpu and not any(x.requires_grad for x in tensors)
-    result: Tensor = pool.empty(shape, first.dtype) if pool and pooled else first.new_empty(shape)
-    if fill is not None:
-        check_fill(fill, first.dtype)
-        result.fill_(fill)
-    return result
-
-# %% ../../nbs/internals/samples/39_stacking.ipynb #541298fb
 def _padded_vectors(tensors: Sequence[Tensor], lengths: list[int], fill: Any) -> Tensor | None:
+    "The padded stack, or `None` where a copy of bytes would be wrong."
     flat, longest = torch.cat(tensors), max(lengths)  # type: ignore[arg-type]
     if flat.requires_grad or not is_dense(flat) or type(flat) is not Tensor:
         return None
-    result = _blank([flat], (len(tensors), longest), fill if min(lengths) < longest else None)
+    fill = fill if min(lengths) < longest else None
+    result: Tensor = blank([flat], (len(tensors), longest), fill, active_pool.get())
     source, target, itemsize = flat.data_ptr(), result.data_ptr(), flat.itemsize
     for length in lengths:
         ctypes.memmove(target, source, length * itemsize)
@@ -55,22 +47,18 @@ def _padded_vectors(tensors: Sequence[Tensor], lengths: list[int], fill: Any) ->
     return result
 
 # %% ../../nbs/internals/samples/39_stacking.ipynb #92b2103e
-def _padded(tensors: Sequence[Tensor], fill: Any) -> Tensor:
+def _padded(tensors: Sequence[Tensor], fill: Any) -> Any:
     if len({x.dtype for x in tensors}) > 1:
         tensors = in_one_dtype(list(tensors))
-    first, shapes = tensors[0], [x.shape for x in tensors]
+    shapes = [x.shape for x in tensors]
     if {*map(len, shapes)} == {1} and 0 < max(lengths := [shape[0] for shape in shapes]) <= 8192:  # noqa: SIM102
         if (padded := _padded_vectors(tensors, lengths, fill)) is not None:
             return padded
-    shapes = [shape for shape in shapes if shape != (0,)] or [first.shape]
-    if len({*map(len, shapes)}) > 1:
+    rank, *others = {len(shape) for shape in shapes if shape != (0,)} or {1}
+    if others:
         raise UnlikeError("the samples' tensors differ in rank here, which padding cannot mend.")
-    shape = (len(tensors), *map(max, zip(*shapes, strict=True)))
-    result = _blank(tensors, shape, fill if any(x.shape != shape[1:] for x in tensors) else None)
-    for index, x in enumerate(tensors):
-        if x.numel():
-            result[index][tuple(map(slice, x.shape))] = x
-    return result
+    rows = [x[None] if x.ndim == rank else x.reshape(1, *[0] * rank) for x in tensors]
+    return pad_rows(rows, 0, fill, pool=active_pool.get())
 
 # %% ../../nbs/internals/samples/39_stacking.ipynb #2f75b1f9
 def stack_data(tensors: Sequence[Tensor], fill: Any) -> Tensor:
