@@ -86,14 +86,11 @@ class Rows(Layout):
         self.dim, self.rank, self.counted = dim, rank, counted
 
     def count(self, value: Any, batch: Any, seen: dict[Any, Any]) -> int | None:
-        size: int
         if isinstance(value, Tensor) and value.ndim == self.rank:
-            size = value.size(self.dim)
-        elif is_array(value) and value.ndim == self.rank:
-            size = value.shape[self.dim]
-        else:
+            return value.size(self.dim) if self.counted else None
+        if not is_array(value) or value.ndim != self.rank:
             raise self.misfit(value)
-        return size if self.counted else None
+        return value.shape[self.dim] if self.counted else None
 
     def __str__(self) -> str:
         return f"samples along dim {self.dim} of {self.rank}"
@@ -176,11 +173,10 @@ class Fields(Layout):
         "The kind of `value`, and the keys, values and layouts of its children."
         cls = type(value)
         if cls is list or cls is tuple:
-            if len(value) == len(self.positions) and self.rest is None:
-                return SEQUENCE, range(len(value)), value, self.positions
-            if self.rest is None:
+            layouts = self.positions if self.rest is None else [self.rest] * len(value)
+            if len(value) != len(layouts):
                 raise self.misfit(value)
-            return SEQUENCE, range(len(value)), value, [self.rest] * len(value)
+            return SEQUENCE, range(len(value)), value, layouts
         children = self.children
         if cls is dict:
             return DICT, value, value.values(), [children.get(key, UNSEEN) for key in value]
@@ -208,9 +204,7 @@ class Fields(Layout):
                 if size is None:
                     size = found
                 elif found is not None and found != size:
-                    raise TensorcastError(
-                        f"this has {found} samples, and the fields before it {size}."
-                    )
+                    raise TensorcastError(f"this has {found} samples, and earlier fields {size}.")
         except Exception as error:
             locate(error, extend((), list(keys)[index]))
             raise

@@ -38,20 +38,17 @@ def _is_monai_batch(tensor: Any, dim: int) -> bool:
     marked = not dim and is_monai(tensor.__class__) and tensor.is_batch and tensor.ndim
     return bool(marked) and len(tensor.applied_operations) == len(tensor)
 
-# %% ../../nbs/internals/samples/35_metadata.ipynb #d05fb1e1
-def _hollow(tensor: Tensor, rows: int) -> Tensor:
-    return with_extras(torch.zeros((rows, *[1] * tensor.ndim)[: tensor.ndim]), tensor)
-
-# %% ../../nbs/internals/samples/35_metadata.ipynb #18517532
+# %% ../../nbs/internals/samples/35_metadata.ipynb #b86472bd
 def _monai_samples(batch: Tensor) -> list[Any]:
-    return list(sys.modules["monai.data"].decollate_batch(_hollow(batch, len(batch)), detach=False))
+    hollow = with_extras(torch.zeros(len(batch), *[1] * (batch.ndim - 1)), batch)
+    return list(sys.modules["monai.data"].decollate_batch(hollow, detach=False))
 
 # %% ../../nbs/internals/samples/35_metadata.ipynb #842b66ba
 def monai_metadata(samples: Sequence[Any]) -> dict[str, Any]:
     "The metadata of a batch of these MetaTensors."
     collate = sys.modules["monai.data.utils"].collate_meta_tensor
     try:
-        return metadata_of(collate([_hollow(sample, 1) for sample in samples]))
+        return metadata_of(collate([with_extras(torch.zeros([1] * x.ndim), x) for x in samples]))
     except (RuntimeError, TypeError) as error:
         raise TensorcastError(f"MONAI cannot collate the samples' metadata: {error}") from error
 

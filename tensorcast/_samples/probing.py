@@ -15,16 +15,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, strided
 
-from .._base.foreign import is_array
 from .._base.randomness import seeded
 from .._batch.globs import Place
-from .._batch.objects import INLINE, SEQUENCE, TENSOR
+from .._batch.objects import INLINE, SEQUENCE
 from .._batch.outline import Node, outline, refuse_cycle, structural_copy
 from .._batch.patterns import Patterns, value_at
 from .._batch.subclasses import on_data, strip
 from .._batch.walk import Path, extend
 from . import layouts
-from .candidates import anchored, is_indivisible
+from .candidates import anchored, is_indivisible, sort_of
 from .layouts import SHARED, UNSEEN, Fields, Flat, Layout, Rows, same_layout
 from .rows import cut_rows, equal
 from ..errors import call_at, refusal, show_path, warn
@@ -147,12 +146,6 @@ def _columns(pairs: list[Pair]) -> Iterator[tuple[Any, list[Pair]]]:
             columns.setdefault(name, []).append(pair._replace(few=few[name], many=many[name]))
     return ((key, column) for (key, _), column in columns.items())
 
-# %% ../../nbs/internals/samples/34_probing.ipynb #e4814e33
-def _form(node: Node) -> str:
-    if node.kind is TENSOR or is_array(node.value):
-        return f"{node.value.ndim}-d tensor"
-    return "sequence" if node.kind is SEQUENCE else "container" if node.opened else "value"
-
 # %% ../../nbs/internals/samples/34_probing.ipynb #affa16db
 class Prober:
     def __init__(self, patterns: Patterns) -> None:
@@ -174,9 +167,10 @@ class Prober:
 
     def choose(self, pairs: list[Pair], path: Path, place: Place | None, counts: Any) -> Layout:
         first, size = pairs[0].few, pairs[0].few.kind.size
-        if len(forms := sorted({_form(node) for pair in pairs for node in pair[:2]})) > 1:
+        sorts = {sort_of(node) for pair in pairs for node in pair[:2]}
+        if len(forms := sorted(f"{x}-d tensor" if type(x) is int else x for x in sorts)) > 1:
             raise refusal(path, f"the collate function returns a {' or a '.join(forms)} here.")
-        if first.kind is TENSOR or is_array(first.value):
+        if type(sort_of(first)) is int:
             return self.tensor(pairs, path, counts)
         if size and all((size(p.few.value), size(p.many.value)) == p.sizes for p in pairs):
             return layouts.OWN
