@@ -2,6 +2,7 @@
 
 import ast
 import re
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ NBS = Path(__file__).parents[1] / "nbs"
 NOTEBOOKS = sorted(file for file in NBS.rglob("*.ipynb") if file.parent.name[0] != ".")
 API, INTERNALS = ([f for f in NOTEBOOKS if folder in f.parts] for folder in ("api", "internals"))
 ASSERTS = re.compile(r"\bassert|\btest_\w+\(|pytest\.(raises|warns)")
+NOT_SHOWN = {"default_exp", "export", "exporti", "hide", "echo"}
 
 
 def stem(file):
@@ -48,6 +50,32 @@ def test_an_api_page_asserts_and_describes_every_argument(file):
     parts = [part for found in entries for each in found.values() for part in each]
     assert parts
     assert [(p.signature, a.name) for p in parts for a in p.arguments if not a.meaning] == []
+
+
+@pytest.mark.parametrize("file", API, ids=stem)
+def test_an_api_page_opens_with_a_use_of_its_public_name(file):
+    cells = [cell for cell in read_nb(file).cells if cell.cell_type == "code"]
+    names = {name for cell in cells if has_entry(cell) for name in parts_by_name(cell.source)}
+    opening = takewhile(lambda cell: not (has_entry(cell) and parts_by_name(cell.source)), cells)
+    shown = [ast.parse(cell.source) for cell in opening if not cell.directives.keys() & NOT_SHOWN]
+    nodes = [node for tree in shown for node in ast.walk(tree)]
+    assert names & {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+
+
+@pytest.mark.parametrize("file", API, ids=stem)
+def test_an_api_page_shows_no_private_name(file):
+    cells = read_nb(file).cells
+    private = {name for cell in cells if not has_entry(cell) for name in defined(cell)}
+    private = {name for name in private if name[0] == "_"}
+    code = [c for c in cells if c.cell_type == "code" and not c.directives.keys() & NOT_SHOWN]
+    shown = "\n".join(cell.source for cell in code)
+    assert private.isdisjoint(re.findall(r"\w+", shown))
+    assert "tensorcast._" not in shown
+
+
+def test_the_architecture_page_lists_every_internal_module():
+    linked = set(re.findall(r"internals/\w+/\w+\.ipynb", on_site("architecture.ipynb")))
+    assert linked == {f.relative_to(NBS).as_posix() for f in INTERNALS if f.stem != "99_package"}
 
 
 def test_each_module_has_its_notebook_in_the_matching_folder_and_the_sidebar():
