@@ -1643,7 +1643,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'tensorcast.collector._Order': ('api/collector.html#_order', 'tensorcast/collector.py'),
                                       'tensorcast.collector._Part': ('api/collector.html#_part', 'tensorcast/collector.py'),
                                       'tensorcast.collector._Plain': ('api/collector.html#_plain', 'tensorcast/collector.py'),
-                                      'tensorcast.collector._Plain.copy': ('api/collector.html#_plain.copy', 'tensorcast/collector.py'),
+                                      'tensorcast.collector._Plain.visit': ('api/collector.html#_plain.visit', 'tensorcast/collector.py'),
                                       'tensorcast.collector._as_dealt': ('api/collector.html#_as_dealt', 'tensorcast/collector.py'),
                                       'tensorcast.collector._as_ids': ('api/collector.html#_as_ids', 'tensorcast/collector.py'),
                                       'tensorcast.collector._by_id': ('api/collector.html#_by_id', 'tensorcast/collector.py'),

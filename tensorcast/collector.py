@@ -17,7 +17,7 @@ from torch import distributed
 
 from ._base.arguments import as_count, as_python
 from ._batch.patterns import Pad, Pattern, Patterns, padding
-from ._batch.walk import Path
+from ._batch.walk import Path, Rule, Walk, unchanged
 from ._collect.collate_order import reorders
 from ._collect.epochs import EpochJoiner, positions_by_id, read_epoch, varying_scalar
 from ._collect.gathering import Ranks
@@ -147,7 +147,7 @@ class Collector:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in ("_reordered", "_gpu")}
-        parts = [(_Plain().copy(part.output, None), *part[1:]) for part in self._parts]
+        parts = [(_Plain().run(part.output, Rule(unchanged)), *part[1:]) for part in self._parts]
         replay = self._replay and {"ids": self._replay.ids, "ends": self._replay.ends}
         return state | {"_mean": self._mean.given["mean"], "_parts": parts, "_replay": replay}
 
@@ -162,14 +162,14 @@ class Collector:
             self._replay = Replay(None, True)
             vars(self._replay).update(state["_replay"])
 
-# %% ../nbs/api/13_collector.ipynb #b7b410c6
-class _Plain(Snapshot):
+# %% ../nbs/api/13_collector.ipynb #d3a72f02
+class _Plain(Walk):
     "Turns a snapshot's `Mean`s back into the numbers that they were made from."
 
-    def copy(self, value: Any, place: Any, depth: int = 0) -> Any:
-        if type(value) is Mean:
-            return torch.tensor(value, dtype=value.dtype) if value.dtype else float(value)
-        return value if isinstance(value, torch.Tensor) else super().copy(value, place, depth)
+    def visit(self, node: Any, *context: Any) -> Any:  # type: ignore[override]
+        if type(node) is not Mean:
+            return super().visit(node, *context)
+        return torch.tensor(node, dtype=node.dtype) if node.dtype else float(node)
 
 # %% ../nbs/api/13_collector.ipynb #857e39bb
 def _as_ids(ids: Any, size: int | None) -> list[Any]:

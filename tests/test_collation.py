@@ -149,7 +149,7 @@ def test_it_writes_into_the_pool(monkeypatch):
     monkeypatch.setattr(ctypes, "memmove", lambda *args: copied.append(args[2]) or memmove(*args))
     items = [(tv_tensors.Image(torch.ones(3, 99, 99)), torch.ones(n), n) for n in (50_000, 9)]
     parcel = Handover(functools.partial(collate, pad={"^1": 0}), 2)(items)
-    assert (copied, len(parcel.buffers)) == ([16], 3)
+    assert (copied, len(parcel.buffers)) == ([], 3)
 
 
 def boxes(size):
