@@ -21,30 +21,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ._amp.checkpoints import flattened, holders_of, load_state, rebuilt, state_of
-from ._amp.groups import Group, Weight, as_weight, rescale_afterwards, zeroed_unless
+from ._amp.groups import Group, Weight, as_weight, zeroed_unless
 from ._amp.masters import Masters, norms_in_float32
-from tensorcast._amp.optimizers import (
-    advance,
-    check_optimizers,
-    check_schedulers,
-    check_takes_masters,
-    listed,
-    parameters_of,
-    refuse_prepared,
-    step_all,
-)
-from tensorcast._amp.reduction import (
-    Reduction,
-    check_wrappers,
-    copy_out_of_buckets,
-    find_ddps,
-    refuse_unsynced_forward,
-    refuse_weights_under_join,
-)
+from ._amp.optimizers import advance, check_parts, listed, parameters_of, refuse_prepared
+from ._amp.reduction import Reduction, check_wrappers
 from ._amp.scaling import LossScaler
-from ._amp.updates import Misses, read_and_clip, step_unless, unscale
+from ._amp.updates import Misses, is_free_to_read, read_norm, step_unless, unscale
 from ._base.arguments import DtypeLike, as_count, as_dtype, as_flag, as_positive
-from ._base.torch_private import unwrap
+from ._base.torch_private import is_joining, unwrap
 from .boundary import Casts, require_casts
 from .errors import TensorcastError, warn
 
@@ -73,19 +57,15 @@ class AmpStepper:
         init_scale: float = 2.0**16,  # The first loss scale for float16
         wait: bool = False,  # Wait for an accelerator in each update, to skip a bad one entirely
     ) -> None:
-        check_optimizers(model, optimizer)
-        refuse_prepared(model, *listed(optimizer), *listed(scheduler))
-        check_schedulers(scheduler, optimizer)
         self.model, self.scheduler, self.clip_norm = model, scheduler, clip_norm
         self.optimizer: Any = optimizer
         self.dtype, self.accumulate = as_dtype(dtype), as_count("accumulate", accumulate)
         half = as_flag("half_weights", half_weights) and self.dtype is not torch.float32
+        check_parts(model, optimizer, scheduler, half)
         trained, scaled = parameters_of(optimizer), self.dtype is torch.float16
         self.half_weights, self._reduction = half, Reduction(model, trained)
         _check_numbers(self.dtype, half, trained, clip_norm)
         check_wrappers(model, self._reduction, half, scaled or clip_norm is not None)
-        for each in listed(optimizer) if half else ():
-            check_takes_masters(each)
         self._first = next(model.parameters())
         self._device = self._first.device
         scale = as_positive("init_scale", init_scale)
@@ -115,14 +95,14 @@ class AmpStepper:
         ddp: nn.Module,  # The wrapper, compiled or not
     ) -> None:
         "Take over the synchronisation of the DDP wrapper that was put around the model."
-        found = find_ddps(ddp) if isinstance(ddp, nn.Module) else []
-        if not any(p is self._first for wrapper in found for p in wrapper.parameters()):
+        found = Reduction(ddp if isinstance(ddp, nn.Module) else nn.Identity(), [])
+        if not any(p is self._first for wrapper in found.wrappers for p in wrapper.parameters()):
             raise TensorcastError("`attach` takes the DDP wrapper around this stepper's model.")
         refuse_prepared(ddp)
-        self._reduction.attach(found)
+        self._reduction.wrappers, self._reduction.ddp = found.wrappers, found.ddp
         if self._masters:  # DDP has sent the first rank's weights, but only their half
             for master in self._masters.of.values():
-                distributed.broadcast(master.detach(), group=found[0].process_group, group_src=0)
+                distributed.broadcast(master.detach(), group=found.ddp.process_group, group_src=0)
 
     @contextmanager
     def autocast(
@@ -150,8 +130,12 @@ class AmpStepper:
                 yield
             finally:
                 self._inside = outer
-        if late and not self._reduction.happens(False):
-            refuse_unsynced_forward(self._reduction.ddp)
+        ddp = self._reduction.ddp
+        if late and ddp and not (self._reduction.happens(False) or ddp.require_forward_param_sync):
+            raise TensorcastError(
+                "the model ran before `last=True` was given, so DDP would not average this group's "
+                "gradients. Pass `last=True` to the `autocast` block that runs the model."
+            )
 
     def step(
         self,
@@ -257,8 +241,12 @@ def _check_step(stepper: "AmpStepper", loss: Any, weighted: bool) -> None:
         raise TensorcastError(
             "compute the loss inside `with stepper.autocast():`, and call `step` after it."
         )
-    if weighted:
-        refuse_weights_under_join(reduction.ddp)
+    if weighted and reduction.ddp and is_joining(reduction.ddp):
+        raise TensorcastError(
+            "`weight=` needs every rank in every update, and `ddp.join()` lets ranks leave. Drop "
+            "one of the two: a rank without data can step with `weight=0`. After an earlier "
+            "`join`, call `ddp.join(enable=False)`."
+        )
     alone = not (distributed.is_available() and distributed.is_initialized())
     if (stepper.half_weights or weighted) and not (alone or reduction.happens(True)):
         message = (
@@ -296,75 +284,61 @@ def _backward(stepper: "AmpStepper", loss: Tensor, size: Weight | None, closes: 
     with zeroed_unless(own, holders_of(stepper)) if guarded else nullcontext():
         loss.backward()
     if afterwards:
-        rescale_afterwards(group, holders_of(stepper), over_ranks)
+        group.grads = {each: each.grad for each in holders_of(stepper) if each.grad is not None}
+        group.share(0.0, None, over_ranks)
     elif collective and not closes:
-        copy_out_of_buckets(reduction.wrappers)
+        reduction.copy_out_of_buckets()
     if stepper._masters and (closes or not reduction.ddp):  # DDP reduces the model's own gradients
         stepper._masters.take_gradients()
 
-# %% ../nbs/api/14_amp.ipynb #e69b9a10
+# %% ../nbs/api/14_amp.ipynb #c46e3a42
 def _update(stepper: "AmpStepper", group: Group) -> StepResult:
     "End `group`. The schedulers come last, so that the update is whole even if one raises."
-    masters, scaler = stepper._masters, stepper.scaler
+    masters, scaler, clip = stepper._masters, stepper.scaler, stepper.clip_norm
     trained = [p for p in parameters_of(stepper.optimizer) if p.grad is not None]
-    total = unscale(trained, group.scale or 1.0)
-    if not (_is_free_to_read(total) or stepper.wait or scaler.is_enabled()):
-        return _update_on_device(stepper, trained, total, group.unit)
-    norm = read_and_clip(trained, total, group.unit, masters, stepper.clip_norm)
-    if norm is None:
-        return StepResult(False, False, None)
-    if finite := math.isfinite(norm):
-        with _updating(stepper):
-            step_all(stepper.optimizer)
-    scaler.advance(finite)
-    if finite:
-        advance(stepper.scheduler, stepper._updates)
-    return StepResult(finite, not finite, norm)
-
-# %% ../nbs/api/14_amp.ipynb #69c1378d
-def _is_free_to_read(tensor: Tensor) -> bool:
-    return tensor.is_cpu
-
-# %% ../nbs/api/14_amp.ipynb #0b9597bd
-@contextmanager
-def _updating(stepper: "AmpStepper") -> Iterator[None]:
+    norm = total = unscale(trained, group.scale or 1.0)
+    bad = None  # A tensor, if the device decides
+    if stepper.wait or scaler.is_enabled() or is_free_to_read(total):
+        if (norm := read_norm(total, group.unit, masters)) is None:
+            return StepResult(False, False, None)
+        if not trained:
+            raise TensorcastError("the loss depends on none of the optimizer's parameters.")
+        if not math.isfinite(norm):
+            scaler.advance(finite=False)
+            return StepResult(False, True, norm)
+    else:
+        if isinstance(group.unit, Tensor):
+            norm = torch.where(group.unit.to(total.device) == 0, -1, total)
+        bad = ~norm.isfinite() | (norm < 0)
+        if masters:  # The host cannot ask whether the model was written to
+            masters.merge()
+    if clip is not None and (bad is not None or clip < norm + 1e-6):
+        nn.utils.clip_grads_with_norm_(trained, clip, total)
     try:
-        yield
-        stepper._updates += 1
-    finally:
-        if stepper._masters:  # Even after an error, so that the model agrees with its masters
-            stepper._masters.publish()
-
-# %% ../nbs/api/14_amp.ipynb #eeeb9250
-def _update_on_device(
-    stepper: "AmpStepper", trained: list[Tensor], norm: Tensor, weight: Weight
-) -> StepResult:
-    if stepper._masters:  # The host cannot ask whether the model was written to
-        stepper._masters.merge()
-    if stepper.clip_norm is not None:
-        nn.utils.clip_grads_with_norm_(trained, stepper.clip_norm, norm)
-    if isinstance(weight, Tensor):
-        norm = torch.where(weight.to(norm.device) == 0, -1, norm)
-    overflowed = ~norm.isfinite()
-    bad = overflowed | (norm < 0)
-    with _updating(stepper):
         skips = step_unless(bad, stepper.optimizer)
+    finally:
+        if masters:  # Even after an error, so that the model agrees with its masters
+            masters.publish()
+    stepper._updates += 1
+    scaler.advance(finite=True)
     advance(stepper.scheduler, stepper._updates)
+    if bad is None:
+        return StepResult(True, False, norm)
     if not skips or listed(stepper.scheduler):
         stepper._misses.add(bad)
-    return _Unread._make((~bad if skips else True, overflowed, norm))
+    return _Unread._make((~bad if skips else True, ~norm.isfinite(), norm))
 
 # %% ../nbs/api/14_amp.ipynb #79d6efdd
 class _Unread(StepResult):
     "A result that holds tensors, and reads each when it is asked for. A norm of -1 is `None`."
 
-    __slots__ = ()
     stepped, overflowed, grad_norm = (property(itemgetter(index)) for index in range(3))  # type: ignore[assignment]
+    __ne__ = object.__ne__  # A tuple's would not ask `__eq__`
 
     def __getitem__(self, index: Any) -> Any:
-        value: Any = super().__getitem__(index)
         if isinstance(index, slice):
             return tuple(self[each] for each in range(3)[index])
+        value: Any = super().__getitem__(index)
         value = value.item() if isinstance(value, Tensor) else value
         return None if value == -1 else value
 
@@ -372,10 +346,7 @@ class _Unread(StepResult):
         return iter(self[:])
 
     def __eq__(self, other: object) -> bool:
-        return self[:] == (other[:] if isinstance(other, _Unread) else other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
+        return other == self[:]
 
     def __hash__(self) -> int:
         return hash(self[:])

@@ -352,7 +352,7 @@ def a_nan_on_one_rank_without_a_wait(rank):
         return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tensorcast.amp._is_free_to_read", lambda tensor: False)
+        patch.setattr("tensorcast.amp.is_free_to_read", lambda tensor: False)
         for wrap, fused in itertools.product((DistributedDataParallel, sharded), (None, True)):
             check_an_uneven_group(rank, wrap(two_layers()))
             model = wrap(two_layers())

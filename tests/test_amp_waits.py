@@ -23,7 +23,7 @@ UNSCALED = [("fp32", False), ("bf16", False), ("bf16", True)]
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     "Take the accelerator's way through an update, with the CPU's values and fused optimizers."
-    monkeypatch.setattr("tensorcast.amp._is_free_to_read", lambda tensor: False)
+    monkeypatch.setattr("tensorcast.amp.is_free_to_read", lambda tensor: False)
 
 
 def make(kind=optim.AdamW, dtype="fp32", fused=None, scheduled=False, **options):
