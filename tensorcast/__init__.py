@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['TensorcastError', 'TensorcastWarning', 'GuessWarning', 'register_container', 'register_leaf', 'map_tensors',
            'named_tensors', 'to_plain', 'restore_types', 'to_dtype', 'to_device', 'Transfer', 'TypedTensor', 'describe',
-           'diagnose', 'pack', 'Packed', 'DeviceLoader', 'CachedDataset', 'collate', 'BatchSpec', 'batch_size', 'split',
-           'take', 'concat', 'Collector', 'cast_forward', 'AmpStepper', 'DataParallel', 'DistributedDataParallel']
+           'diagnose', 'pack', 'Packed', 'DeviceLoader', 'CachedDataset', 'PooledCollate', 'collate', 'BatchSpec',
+           'batch_size', 'split', 'take', 'concat', 'Collector', 'cast_forward', 'AmpStepper', 'DataParallel',
+           'DistributedDataParallel']
 
-# %% ../nbs/internals/99_package.ipynb #4eaea551
+# %% ../nbs/internals/99_package.ipynb #a00f6324
 from ._base.old_names import restore_old_names
 from .amp import AmpStepper
 from .boundary import cast_forward
@@ -22,6 +23,7 @@ from .errors import GuessWarning, TensorcastError, TensorcastWarning
 from .loader import DeviceLoader
 from .packing import Packed, pack
 from .parallel import DataParallel, DistributedDataParallel
+from .pooling import PooledCollate
 from .shards import batch_size, concat, split, take
 from .spec import BatchSpec
 from .summary import describe
@@ -29,7 +31,7 @@ from .transfer import Transfer, to_device
 from .tree import map_tensors, named_tensors
 from .typed import TypedTensor
 
-# %% ../nbs/internals/99_package.ipynb #d870ca2c
+# %% ../nbs/internals/99_package.ipynb #9ebdcc00
 __version__ = "0.2.0"
 restore_old_names()
 _all_ = [
@@ -52,6 +54,7 @@ _all_ = [
     Packed,
     DeviceLoader,
     CachedDataset,
+    PooledCollate,
     collate,
     BatchSpec,
     batch_size,

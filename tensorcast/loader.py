@@ -13,7 +13,7 @@ from ._base.arguments import DeviceLike, as_count
 from ._convert.hooks import Steps
 from ._convert.second_move import warn_if_fsdp_moves
 from ._loading.frameworks import warn_if_unsharded
-from ._loading.iterator import Pass
+from ._loading.iterator import LoaderIterator
 from ._loading.source import Source
 from .errors import TensorcastError
 from .transfer import Transfer, as_transfer
@@ -21,7 +21,7 @@ from .transfer import Transfer, as_transfer
 # %% ../nbs/api/01_loader.ipynb #7614ec24
 T = TypeVar("T")
 
-# %% ../nbs/api/01_loader.ipynb #fc5f542f
+# %% ../nbs/api/01_loader.ipynb #19b687eb
 class DeviceLoader(Generic[T]):
     "An iterable over the batches of `loader`, each taken through `transfer`."
 
@@ -83,7 +83,7 @@ class DeviceLoader(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         warn_if_unsharded(self._source.base)
         warn_if_fsdp_moves(Steps(self.transfer))
-        return Pass(self._source, self.prefetch)
+        return LoaderIterator(self._source, self.prefetch)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -104,6 +104,10 @@ class DeviceLoader(Generic[T]):
             setattr(self.loader, name, value)
         else:
             super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        loader = type(self.loader).__name__
+        return f"DeviceLoader({loader}, {self.transfer!r}, {self._source.handover()})"
 
     def __bool__(self) -> bool:
         return bool(self.loader)

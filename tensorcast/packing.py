@@ -8,7 +8,7 @@ __all__ = ['pack', 'Slot', 'Packed']
 # %% ../nbs/api/09_packing.ipynb #1ebc3fab
 import copy
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ from ._batch.walk import Rule, Walk
 from ._convert.conversion import Conversion, Options, supports
 from ._loading.buffers import sharing
 from ._loading.streams import pin_dense
+from ._samples.stacking import active_pool
 from .errors import TensorcastError
 
 # %% ../nbs/api/09_packing.ipynb #1ad681f6
@@ -86,7 +87,7 @@ def pack(
             packed._classes[index] = type(tensor), metadata_of(tensor)
     packed._skeleton = Walk().run(batch, _Around(lambda tensor: slots.get(id(tensor), tensor)))
     packed._fields, packed._whole, packed._keep = fields, not rest, patterns.given["keep"]
-    if get_worker_info() is not None:
+    if get_worker_info() is not None and not active_pool.get():
         Walk().run([packed.beside, rest], Rule(_share))
     return packed
 
@@ -163,6 +164,15 @@ class Packed(Generic[T]):
         result.buffer, result.beside = convert(self._bytes), [*map(convert, self.beside)]
         return result
 
+    def _moved(self, target: torch.device, convert: Callable[[Tensor], Tensor]) -> Self:
+        "As `_with`, but field by field if `target` cannot take the buffer whole."
+        if target.type in _ADDRESSED and all(supports(target, f[2]) for f in self._fields):
+            return self._with(convert)
+        result = copy.copy(self)
+        result.beside = [*map(convert, _views(self._bytes, self._fields) + self.beside)]
+        result.buffer, result._fields = torch.empty(0, dtype=torch.uint8, device=target), []
+        return result
+
     def to(
         self,
         device: DeviceLike,  # Where to move the batch
@@ -172,12 +182,7 @@ class Packed(Generic[T]):
         target = as_device(device)
         flag = None if non_blocking is None else as_flag("non_blocking", non_blocking)
         move = _PastSlots(Options(target, flag), patterns_of(keep=self._keep))
-        if target.type in _ADDRESSED and all(supports(target, f[2]) for f in self._fields):
-            result = self._with(move.convert)
-        else:  # The fields go one by one
-            result = copy.copy(self)
-            result.beside = [*map(move.convert, _views(self._bytes, self._fields) + self.beside)]
-            result.buffer, result._fields = torch.empty(0, dtype=torch.uint8, device=target), []
+        result = self._moved(target, move.convert)
         if not self._whole:
             result._skeleton = move.apply(self._skeleton)
         return result
@@ -246,6 +251,8 @@ def _is_ready(data: Tensor) -> bool:
 
 # %% ../nbs/api/09_packing.ipynb #3b7a7818
 def _allocate(size: int) -> Tensor:
+    if pool := active_pool.get():
+        return cast(Tensor, pool.empty((size,), torch.uint8)).zero_()
     if size and get_worker_info() is not None:
         with sharing():
             return torch.empty(0, dtype=torch.uint8).set_(shared_storage(size))

@@ -161,9 +161,6 @@ def test_shared_storage():
     assert (storage.is_shared(), storage.tolist()) == (True, [0, 0, 0])
     tail = torch_private.slice_storage(storage, slice(1, 3))
     assert (tail.data_ptr(), tail.nbytes()) == (storage.data_ptr() + 1, 2)
-    again = torch_private.without_descriptor(storage)
-    storage.fill_(7)
-    assert (again.tolist(), again.data_ptr() == storage.data_ptr()) == ([7, 7, 7], False)
 
 
 def test_loader_names():
@@ -173,10 +170,7 @@ def test_loader_names():
     assert [name for name in torch_private.PROGRESS if vars(loader).get(name) is iterator] == [
         "_iterator"
     ]
-    assert (torch_private.kept_iterator(loader), torch_private.collate_of(iterator)) == (
-        iterator,
-        loader.collate_fn,
-    )
+    assert torch_private.kept_iterator(loader) is iterator
     next(iterator)
     assert not torch_private.has_lost_a_worker(iterator)
     os.kill(iterator._workers[0].pid, signal.SIGINT)
@@ -196,7 +190,7 @@ def test_only_a_loader_with_torchs_iteration_is_stock():
             return (2 * batch for batch in super().__iter__())
 
     assert not any(map(torch_private.iterates_as_stock, (Doubling([1]), [1])))
-    assert torch_private.collate_of(iter([])) is torch_private.kept_iterator([]) is None
+    assert torch_private.kept_iterator([]) is None
 
 
 def test_a_worker_error_is_raised_later():
@@ -216,6 +210,7 @@ def test_pinning_calls_a_batchs_own_method():
 def test_collate_rules(monkeypatch):
     collation = torch.utils.data._utils.collate
     monkeypatch.setitem(collation.default_collate_fn_map, torch.Tensor, collation.collate_tensor_fn)
+    monkeypatch.setattr(collation, "collate_tensor_fn", collation.collate_tensor_fn)
     torch_private.stack_first_with(lambda tensors: torch.zeros(2, 1) if len(tensors) == 2 else None)
     assert [default_collate([torch.ones(1)] * n).sum().item() for n in (2, 3)] == [0, 3]
     assert [*map(torch_private.has_collate_rule, (1, {}))] == [True, False]

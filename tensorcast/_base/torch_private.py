@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Function', 'subclasses_off', 'call_plainly', 'as_subclass', 'IS_PARAMETER', 'IS_BUFFER', 'TORCH_MARKS',
            'slice_storage', 'PROGRESS', 'pin_as_stock', 'multiply_all', 'copy_all', 'GROWTH_TRACKER', 'private',
-           'serves', 'is_parameter', 'pytree_rule', 'sparse_parts', 'shared_storage', 'without_descriptor',
-           'iterates_as_stock', 'kept_iterator', 'collate_of', 'has_lost_a_worker', 'stop_workers', 'worker_error',
-           'stack_first_with', 'has_collate_rule', 'constant_when_compiled', 'never_compiled', 'compiled_only_inline',
-           'admit_to_graphs', 'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived',
-           'versions_of', 'norms_of', 'is_joining']
+           'serves', 'is_parameter', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock',
+           'kept_iterator', 'collating_for', 'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with',
+           'has_collate_rule', 'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs',
+           'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of',
+           'norms_of', 'is_joining']
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ea5e1a67
 import importlib
+import sys
+import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, NoReturn, TypeVar, cast
@@ -105,16 +106,6 @@ def shared_storage(nbytes: int) -> torch.UntypedStorage:
     storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(nbytes)
     return storage
 
-# %% ../../nbs/internals/base/00_torch_private.ipynb #f82221fd
-@serves("sending a batch from a worker")
-def without_descriptor(storage: Any) -> torch.UntypedStorage:
-    "A storage on the same shared memory that keeps no file open."
-    if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
-        with suppress(RuntimeError):  # It was shared by name, or there is no /proc
-            file = f"/proc/self/fd/{storage._get_shared_fd()}"
-            storage = torch.UntypedStorage.from_file(file, True, storage.nbytes())
-    return cast(torch.UntypedStorage, storage)
-
 # %% ../../nbs/internals/base/00_torch_private.ipynb #da5f1438
 @serves("DeviceLoader")
 def iterates_as_stock(loader: Any) -> bool:
@@ -132,10 +123,20 @@ def kept_iterator(loader: Any) -> Any:
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ed50eabf
 PROGRESS = {"_iterator": None, "_initial_iter_for_state_dict": False}
 
-# %% ../../nbs/internals/base/00_torch_private.ipynb #ca07e5bf
-def collate_of(iterator: Any) -> Any:
-    "The collate function that the iterator's workers were started with."
-    return getattr(iterator, "_collate_fn", None)
+# %% ../../nbs/internals/base/00_torch_private.ipynb #f1eb996e
+def collating_for() -> tuple[Any, bool]:
+    "The fetcher whose samples are being collated, and whether they are to leave this process."
+    # Only the call itself tells whether the loader batches, and a worker from a loader inside one.
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__") != "torch.utils.data._utils.fetch":
+        frame = frame.f_back
+    names = frame.f_locals if frame and frame.f_code.co_name == "fetch" else {}
+    if "data" not in names:  # The dataset is still being read
+        return None, False
+    while frame and frame.f_code.co_name not in ("_worker_loop", "_next_data"):
+        frame = frame.f_back
+    is_worker = frame is not None and frame.f_code.co_name == "_worker_loop"
+    return names["self"], is_worker and threading.current_thread() is threading.main_thread()
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #35d83f4b
 def has_lost_a_worker(iterator: Any) -> bool:
@@ -170,12 +171,13 @@ def stack_first_with(stack: Callable[[Any], Tensor | None]) -> None:
     collation = torch.utils.data._utils.collate
     table, stock = collation.default_collate_fn_map, collation.collate_tensor_fn
 
+    @wraps(stock)
     def collate(tensors: Any, **options: Any) -> Any:
         result = stack(tensors)
         return stock(tensors, **options) if result is None else result
 
-    if table.get(Tensor) is stock:
-        table[Tensor] = collate
+    if table.get(Tensor) is stock:  # MONAI imports the rule by its name
+        table[Tensor] = vars(collation)["collate_tensor_fn"] = collate
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #958ee938
 @serves("`collate`")

@@ -12,11 +12,9 @@ from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
 from .._base.torch_private import pin_as_stock
 from .._convert.hooks import Steps
-from .handover import Handover, Parcel
+from .handover import Handover
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/loading/47_deferring.ipynb #ae94122b
@@ -49,15 +47,16 @@ class DeferringCollate(Handover):
         self, collate: Callable[[Any], Any], most_held: int, steps: Callable[[], Steps]
     ) -> None:
         super().__init__(collate, most_held, partial(Deferred, steps))
-        self.steps = steps
 
-    def __call__(self, samples: Any) -> Any:
-        if get_worker_info() is None:
-            return Deferred(self.steps, self.collate(samples))
-        sent = super().__call__(samples)
-        return sent if type(sent) is Parcel else self.seal(sent)
+    @property
+    def collate(self) -> Any:
+        return self.collate_fn
+
+    @property
+    def steps(self) -> Any:
+        return self._wrap.args[0]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
-        return type(self), (self.collate, self.most_held, self.steps)
+        return type(self), (self.collate_fn, self._most_held, self.steps)
