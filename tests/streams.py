@@ -8,7 +8,7 @@ calls, and is no run on a GPU.
 - A kernel of the consumer's runs only when the test asks for its result.
 - Memory that was allocated on a side stream is overwritten as soon as it is freed, unless it was
   recorded for the consumer's stream.
-- Pinning, or using a stream, opens a context on the thread's current device.
+- Pinning, using a stream or destroying an event opens a context on the thread's current device.
 """
 
 import contextlib
@@ -44,6 +44,9 @@ class Event:
     def __init__(self, machine, copies):
         self.machine, self.copies = machine, copies
 
+    def __del__(self):
+        self.machine.open_context()
+
     def synchronize(self):
         self.machine.open_context()
         for block in self.copies:
@@ -65,7 +68,7 @@ class Machine:
     def __init__(self, patch):
         self.local, self.consumer = threading.local(), Stream(self)
         self.contexts, self.pinned_in, self.blocks = set(), [], {}
-        self.pinned = weakref.WeakSet()
+        self.pinned, self.pinned_bytes = weakref.WeakSet(), 0
         real_to, machine = torch.Tensor.to, self
         self.device = torch.device(lazy())
 
@@ -74,7 +77,7 @@ class Machine:
                 return real_to(tensor, *args, **options)
             if tensor.device.type == "lazy":
                 return tensor
-            result, stream = real_to(tensor, "lazy"), getattr(machine.local, "stream", None)
+            result, stream = real_to(tensor, args[0]), getattr(machine.local, "stream", None)
             if stream is not None:
                 assert options == {"non_blocking": True}
                 assert tensor.is_pinned(), "a copy from pageable memory would block the host"
@@ -88,6 +91,13 @@ class Machine:
                 return tensor
             machine.open_context()
             machine.pinned_in.append(threading.current_thread())
+            machine.pinned_bytes += (
+                1
+                + sum(
+                    (size - 1) * step
+                    for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+                )
+            ) * tensor.itemsize  # torch pins the whole span
             result = tensor.clone()
             machine.pinned.add(result.untyped_storage())
             return result

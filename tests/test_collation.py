@@ -1,7 +1,6 @@
 """collate."""
 
 import collections
-import ctypes
 import enum
 import functools
 import pathlib
@@ -13,6 +12,7 @@ import zoo
 from hypothesis import given
 from hypothesis import strategies as st
 from nestings import Point, Table
+from test_handover import copies_in_a_worker
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -27,7 +27,6 @@ from tensorcast import (
     to_dtype,
     to_plain,
 )
-from tensorcast._loading.handover import Handover
 
 Level = enum.IntEnum("Level", "low high")
 LEAVES = st.sampled_from(
@@ -144,12 +143,9 @@ def test_padding_keeps_gradients_and_floats():
     assert collate([[0.1], [1, 2]], pad=0).tolist() == [[0.1, 0], [1, 2]]
 
 
-def test_it_writes_into_the_pool(monkeypatch):
-    copied, memmove = [], ctypes.memmove
-    monkeypatch.setattr(ctypes, "memmove", lambda *args: copied.append(args[2]) or memmove(*args))
+def test_it_writes_into_the_pool():
     items = [(tv_tensors.Image(torch.ones(3, 99, 99)), torch.ones(n), n) for n in (50_000, 9)]
-    parcel = Handover(functools.partial(collate, pad={"^1": 0}), 2)(items)
-    assert (copied, len(parcel.buffers)) == ([], 3)
+    assert copies_in_a_worker(functools.partial(collate, pad={"^1": 0}), items) == []
 
 
 def boxes(size):

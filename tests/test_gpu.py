@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import itertools
+import multiprocessing
 import subprocess
 import sys
 import warnings
@@ -23,6 +24,7 @@ from tensorcast import (
     DataParallel,
     DeviceLoader,
     DistributedDataParallel,
+    PooledCollate,
     Transfer,
     TypedTensor,
     describe,
@@ -31,7 +33,7 @@ from tensorcast import (
     pack,
     to_device,
 )
-from tensorcast._loading.streams import SideStream, side_stream
+from tensorcast._loading.streams import SideStream, pin_dense, side_stream
 from tensorcast._parallel import replicas as _replicas
 
 pytestmark = pytest.mark.gpu
@@ -129,7 +131,7 @@ def test_no_race(slow):
 
 
 def only_wait(self, copied, tensors):
-    torch.accelerator.current_stream(self.device).wait_event(copied)
+    torch.accelerator.current_stream(self.device).wait_event(copied.event)
 
 
 def only_record(self, copied, tensors):
@@ -239,6 +241,7 @@ import torch, tensorcast
 for workers in (0, 1):
     loader = torch.utils.data.DataLoader(torch.ones(8, 9), 2, num_workers=workers, pin_memory=True)
     assert len(list(tensorcast.DeviceLoader(loader, "cuda:1"))) == 4
+    next(iter(tensorcast.DeviceLoader(loader, "cuda:1")))  # Its queue's events are freed
 assert not torch._C._cuda_hasPrimaryContext(0)
 """)
 
@@ -379,3 +382,58 @@ def test_diagnose():
     report = diagnose(network(), torch.randn(4, 3, 4, 4), seconds=0)
     assert [finding.kind for finding in report.findings] == ["device"] * CUDA
     assert report.given.allocated > 0
+
+
+@needs_cuda
+def test_a_sliced_view_pins_only_its_own_bytes():
+    column = torch.rand(1 << 12, 1 << 12)[:, :16]
+    assert pin_dense(column).untyped_storage().nbytes() == column.nbytes
+    assert torch.equal(next(iter(DeviceLoader([column], DEVICE))).cpu(), column)
+
+
+class Graph:
+    def __init__(self, x, lengths):
+        self.x, self.lengths = x, lengths
+
+    def to(self, device):
+        return Graph(self.x.to(device), self.lengths)
+
+
+@pytest.mark.parametrize("slow", [stall_copies, lambda: stall(200_000_000)])
+def test_packed_batches_and_objects_that_move_themselves_have_no_race(slow):
+    size = 1 << 20 if CUDA else 16
+    tensors = [torch.full((size,), index) for index in range(20)]
+    sums = []
+    for graph, packed in DeviceLoader([(Graph(x, x), pack([x])) for x in tensors], DEVICE):
+        slow()
+        assert graph.lengths.is_cpu
+        sums.append(graph.x.sum() + packed.unpack()[0].sum())
+    assert [total.item() for total in sums] == [2 * size * index for index in range(20)]
+
+
+def test_the_first_batch_is_yielded_before_the_second_is_fetched():
+    go = multiprocessing.Event()
+
+    def collate(rows):
+        return torch.tensor(rows) if rows == [0] or go.wait(20) else None
+
+    batches = iter(DeviceLoader(DataLoader(range(3), num_workers=1, collate_fn=collate), DEVICE))
+    assert next(batches).item() == 0
+    go.set()
+    assert [x.item() for x in batches] == [1, 2]
+
+
+@needs_cuda
+def test_a_batch_changes_the_stream_once_whatever_its_size(monkeypatch):
+    calls, real = [], torch.accelerator.set_stream
+    monkeypatch.setattr(torch.accelerator, "set_stream", lambda s: calls.append(s) or real(s))
+    (batch,) = DeviceLoader([[torch.ones(9) for _ in range(80)]], DEVICE)
+    assert (len(calls), torch.stack(batch).sum().item()) == (2, 720)
+
+
+def test_a_bare_loader_pins_pooled_batches():
+    data = [(torch.full((1 << 15,), index), index) for index in range(5)]
+    loader = DataLoader(data, 2, num_workers=1, pin_memory=CUDA, collate_fn=PooledCollate())
+    batches = list(loader)
+    assert {x.is_pinned() for batch in batches for x in batch} == {CUDA}
+    torch.testing.assert_close(batches, list(DataLoader(data, 2)))

@@ -13,6 +13,7 @@ import resource
 import signal
 import threading
 import time
+import types
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -27,8 +28,15 @@ from test_packing import odd_tensors
 from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import tv_tensors
 
-from tensorcast import DeviceLoader, TensorcastError, TypedTensor, named_tensors
-from tensorcast._loading.handover import Handover
+from tensorcast import (
+    DeviceLoader,
+    PooledCollate,
+    TensorcastError,
+    TypedTensor,
+    named_tensors,
+    pack,
+)
+from tensorcast._loading import buffers, handover, pool
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 LARGE = 100_000  # Elements: a field of this many has a buffer to itself
@@ -56,19 +64,20 @@ def loader_of(count, make, batch_size=None, **options):
 
 def through(batch, most_held=2):
     "Hand `batch` over, with this process at both ends."
-    handover = Handover(same, most_held)
-    return pickle.loads(ForkingPickler.dumps(handover(batch)))
+    return pickle.loads(ForkingPickler.dumps(handover.seal(pool.Pool(), batch, most_held)))
 
 
 def shared_files(pid="self"):
-    "The size of each of torch's shared-memory files that a process has mapped."
+    "The size of each shared buffer that a process has mapped."
     lines = [line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines()]
-    spans = {line[4]: line[0].split("-") for line in lines if "/torch_" in "".join(line[5:6])[:16]}
+    names = ("/dev/shm/torch_", "/memfd:tensorcast")
+    spans = {line[4]: line[0].split("-") for line in lines if "".join(line[5:6]).startswith(names)}
     return {file: int(stop, 16) - int(start, 16) for file, (start, stop) in spans.items()}
 
 
 @pytest.fixture
 def new_files():
+    handover._RECEIVERS.clear()  # Those of `through` have no worker to end with
     gc.collect()
     before = shared_files()
     return lambda pid="self": {k: v for k, v in shared_files(pid).items() if k not in before}
@@ -204,26 +213,50 @@ def numbered(index):
     return torch.full((LARGE,), index, dtype=torch.int32)
 
 
-def test_default_collation_writes_into_the_pool(monkeypatch):
-    handover, copied, memmove = Handover(default_collate, 2), [], ctypes.memmove
-    monkeypatch.setattr(ctypes, "memmove", lambda *args: copied.append(args[2]) or memmove(*args))
-    parcel = handover([(numbered(1), tv_tensors.Image(numbered(2)[None]), 3)] * 2)
-    assert (copied, len(parcel.buffers)) == ([16], 3)
+def copies_in_a_worker(collate, samples):
+    "The bytes of each copy that handing over a batch takes."
+    copied, memmove = multiprocessing.SimpleQueue(), ctypes.memmove
+
+    def count_copies(worker):
+        ctypes.memmove = lambda *args: copied.put(args[2]) or memmove(*args)
+
+    options = {"collate_fn": PooledCollate(collate), "worker_init_fn": count_copies}
+    (_,) = DataLoader(samples, len(samples), num_workers=1, **options)
+    return list(iter(lambda: None if copied.empty() else copied.get(), None))
 
 
+def packed(rows):
+    return pack(rows)
+
+
+@pytest.mark.parametrize("collate", [None, packed])
+def test_collation_writes_into_the_pool(collate):
+    samples = [(numbered(1), tv_tensors.Image(numbered(2)[None]), 3)] * 2
+    assert copies_in_a_worker(collate, samples) == []
+    assert copies_in_a_worker(list, samples) == [4 * LARGE] * 2
+
+
+@pytest.mark.parametrize("anonymous", [True, False])
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
-def test_buffers_are_reused_and_end_with_the_workers(new_files, strategy):
-    "Systems other than Linux share by name, as `file_system` does."
+def test_buffers_are_reused_and_end_with_the_workers(new_files, monkeypatch, strategy, anonymous):
+    "Systems other than Linux have no anonymous files, and share by name as `file_system` does."
+    monkeypatch.setattr(buffers, "ANONYMOUS", anonymous)
+    others = set(multiprocessing.active_children())
     torch.multiprocessing.set_sharing_strategy(strategy)
     try:
         loader, seen = loader_of(120, numbered, 2, multiprocessing_context="fork"), set()
         for index, x in enumerate(loader):
             assert x[:, -1].tolist() == [2 * index, 2 * index + 1]
             seen.update(new_files())
+            if index == 0:
+                (worker,) = set(multiprocessing.active_children()) - others
+                where = {m.path for m in psutil.Process(worker.pid).memory_maps()}
     finally:
         torch.multiprocessing.set_sharing_strategy("file_descriptor")
     del x
     assert 0 < len(seen) <= 5
+    assert any(path.startswith(f"/dev/shm/torch_{worker.pid}_") for path in where) != anonymous
+    assert list(Path("/dev/shm").glob(f"torch_{worker.pid}_*")) == []
     assert new_files() == {}
 
 
@@ -320,12 +353,16 @@ def test_batches_in_another_process_do_not_change():
     child.join()
 
 
-def test_an_array_outlives_the_sharing_of_its_tensor():
-    loader = iter(loader_of(20, numbered))
+@pytest.mark.parametrize("size", [9, LARGE])
+@pytest.mark.parametrize("held", [0, 8])  # The ninth batch that is held is a copy
+def test_an_array_outlives_the_sharing_of_its_tensor(size, held):
+    loader = iter(loader_of(20, lambda index: torch.full((size,), index)))
+    kept = [next(loader) for _ in range(held)]
     array = (first := next(loader)).numpy()
     first.share_memory_()
-    del first
-    assert (sum(1 for _ in loader), array.max()) == (19, 0)
+    del first, kept
+    others = [*loader, *(torch.full((size,), -1) for _ in range(9))]
+    assert (len(others), set(array)) == (28 - held, {held})
 
 
 class LeavesItsLock(torch.Tensor):
@@ -465,3 +502,98 @@ def with_gradients(index, size):
 def test_fields_on_a_storage_that_torch_shares_keep_their_values(make, size):
     for index, batch in enumerate(loader_of(8, lambda index: make(index, size))):
         torch.testing.assert_close(batch, make(index, size))
+
+
+def mean_of_clips(clips, keep):
+    stacks = (default_collate(clip) for clip in clips)
+    means = torch.stack([stack.mean(0) for stack in (list(stacks) if keep else stacks)])
+    return means, psutil.Process().num_fds(), len(pool.pool_of(os.getpid()).buffers)
+
+
+@pytest.mark.parametrize(("keep", "most"), [(False, 6), (True, 22)])
+def test_temporaries_do_not_each_hold_a_buffer(keep, most):
+    collate = functools.partial(mean_of_clips, keep=keep)
+    loader = loader_of(400, lambda i: [torch.full((8192,), i / 1)] * 4, 100, collate_fn=collate)
+    descriptors = psutil.Process().num_fds()
+    for index, (means, open_files, count) in enumerate(loader):
+        assert means[:, -1].tolist() == list(range(100 * index, 100 * index + 100))
+        assert count <= most
+        assert open_files <= descriptors + most + 16
+
+
+def soon(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(pool, "PATIENCE", 0.3)
+    monkeypatch.setattr(pool, "TICK", 0.02)
+
+
+def test_idle_workers_give_their_buffers_back(new_files, impatient):
+    loader = loader_of(9, numbered, persistent_workers=True)
+    for _ in range(2):
+        kept = [x for x in loader if x.max() == 0].pop()
+        worker = loader._source.copy._iterator._workers[0].pid
+        assert soon(lambda pid=worker: len(new_files()) == len(new_files(pid)) == 1)
+        assert kept.max() == 0
+    del kept
+    assert soon(lambda: new_files() == new_files(worker) == {})
+
+
+@pytest.mark.parametrize("waiting", [True, False])  # torch's pinning thread leaves none waiting
+def test_slow_steps_cost_one_regrowth_and_do_not_outlast_the_epoch(monkeypatch, waiting):
+    clock = [0.0]
+    monkeypatch.setattr(pool, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(pool, "keep_tidy", same)
+    one = pool.Pool()
+
+    def batch_then_pause(seconds, epoch, waiting):
+        one.begin(epoch)
+        one.send(sent := [one.take(LARGE), one.take(LARGE)])
+        sent[0].state.value = buffers.FREE
+        sent[1].state.value = buffers.SENT if waiting else buffers.FREE
+        clock[0] += seconds
+        one.tidy()
+        sent[1].state.value = buffers.FREE
+        return len(one.buffers)
+
+    assert [batch_then_pause(20, "first", waiting) for _ in range(4)] == [waiting, 2, 2, 2]
+    assert batch_then_pause(9 if waiting else 31, "first", False) == 0
+    assert batch_then_pause(9, "second", False) == 0
+
+
+def test_a_bare_loader_lets_go_when_its_workers_end(new_files, impatient):
+    threads = set(threading.enumerate())
+    batches = iter(DataLoader(Made(5, numbered), num_workers=2, collate_fn=PooledCollate()))
+    assert [int(x.max()) for x in batches] == list(range(5))
+    assert soon(lambda: new_files() == {})  # Although the iterator is kept, as Lightning keeps it
+    assert soon(lambda: set(threading.enumerate()) <= threads)
+
+
+def consume(pids):
+    for _ in loader_of(10**6, numbered, num_workers=2):
+        pids.put([worker.pid for worker in multiprocessing.active_children()])
+        time.sleep(60)
+
+
+def maps_nothing(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return not shared_files(pid)
+    return True
+
+
+@pytest.mark.slow
+def test_a_killed_consumer_leaves_nothing(new_files):
+    pids = multiprocessing.SimpleQueue()
+    consumer = multiprocessing.Process(target=consume, args=(pids,))
+    consumer.start()
+    workers = pids.get()
+    assert new_files(workers[0])
+    consumer.kill()
+    assert soon(lambda: all(map(maps_nothing, workers)))
+    assert [f for pid in workers for f in Path("/dev/shm").glob(f"torch_{pid}_*")] == []

@@ -110,7 +110,7 @@ def test_keep_patterns_and_casts(workers):
     assert (second["x"].is_meta, second["x"].dtype, second["y"].item()) == (True, torch.bfloat16, 1)
 
 
-@pytest.mark.parametrize(("prefetch", "made"), [(0, 1), (2, 3)])
+@pytest.mark.parametrize(("prefetch", "made"), [(0, [1, 2, 3]), (2, [1, 3, 5])])
 def test_only_the_copy_runs_ahead(prefetch, made):
     log = []
 
@@ -122,9 +122,9 @@ def test_only_the_copy_runs_ahead(prefetch, made):
     batches = [{"id": index, "x": torch.ones(1)} for index in range(5)]
     iterator = iter(DeviceLoader(batches, After("meta"), prefetch=prefetch))
     with Crossings() as copies:
-        next(iterator)
-    assert (len(copies.dtypes), len(log)) == (made, 1)
-    assert [batch["id"] for batch in iterator] == [1, 2, 3, 4]
+        counts = [next(iterator) and len(copies.dtypes) for _ in range(3)]
+    assert (counts, len(log)) == (made, 3)  # The first batch does not wait for later ones
+    assert [batch["id"] for batch in iterator] == [3, 4]
     assert log == [("after", threading.current_thread())] * 5
     assert list(iterator) == []
 

@@ -1,6 +1,8 @@
 """The loader's accelerator path, over the stand-in in `streams.py`."""
 
+import collections
 import dataclasses
+import sys
 import threading
 
 import pytest
@@ -9,7 +11,7 @@ from streams import Event, Machine, Stream
 from torch.utils.data import DataLoader
 from zoo import marked
 
-from tensorcast import DeviceLoader, Transfer
+from tensorcast import DeviceLoader, Transfer, pack
 from tensorcast._base import arguments as _arguments
 from tensorcast._loading import streams as _streams
 
@@ -136,10 +138,91 @@ def test_what_is_not_sent_early_is_moved_when_it_is_yielded(machine):
     ]
     (moved,) = DeviceLoader([batch], "lazy")
     assert {x.device.type for x in (moved[0].x, *moved[1:])} == {"lazy"}
-    assert (len(machine.pinned_in), moved[1].requires_grad) == (2, True)
+    assert (len(machine.pinned_in), moved[1].requires_grad) == (3, True)
 
 
 def test_an_accelerator_without_streams_has_no_side_stream(machine):
     del torch.lazy.Stream
     assert [batch["x"].cpu()[0].item() for batch in DeviceLoader(DATA, "lazy")] == list(range(1, 8))
     assert (machine.pinned_in, machine.blocks) == ([], {})
+
+
+def test_a_sliced_view_pins_only_its_own_bytes(machine):
+    column = torch.arange(1 << 16).view(256, 256)[:, :2]
+    (moved,) = DeviceLoader([column], "lazy")
+    assert (machine.pinned_bytes, machine.launch(moved)().tolist()) == (4096, column.tolist())
+
+
+def test_events_that_are_freed_after_a_break_open_no_other_context(machine):
+    for _ in range(3):
+        next(iter(DeviceLoader(DATA, "lazy:1")))
+    assert machine.contexts == {1}
+    assert len(_streams.side_stream(torch.device("lazy:1")).spent) == 1
+
+
+def test_a_tensor_takes_a_few_calls_and_a_batch_one_change_of_stream(machine):
+    def calls(count):
+        seen, batch = collections.Counter(), [torch.ones(1) for _ in range(count)]
+
+        def note(frame, event, function):
+            ours = frame.f_back and frame.f_back.f_globals["__name__"].startswith("tensorcast")
+            if event == "call" and ours and frame.f_globals["__name__"] == "streams":
+                seen[frame.f_code.co_name] += 1
+
+        sys.setprofile(note)
+        list(DeviceLoader([batch], "lazy"))
+        sys.setprofile(None)
+        return seen
+
+    calls(1)
+    few, many = calls(1), calls(11)
+    assert many - few == {"pin_memory": 10, "to": 20, "record_stream": 10}
+    assert many["set_stream"] == 2
+
+
+@dataclasses.dataclass
+class Graph:
+    x: torch.Tensor
+    lengths: torch.Tensor
+    moves: int = 0
+
+    def to(self, device):
+        assert (self.x.is_cpu, self.x.dim()) == (True, 1)
+        return Graph(self.x.to(device), self.lengths, self.moves + 1)
+
+
+def graph_of(row):
+    return Graph(row["x"], torch.ones(1))
+
+
+def packed_of(row):
+    return pack([row["x"]])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Transfer, Before])
+@pytest.mark.parametrize("make", [graph_of, packed_of])
+def test_packed_batches_and_objects_that_move_themselves_go_early(machine, make, kind, workers):
+    loader = DataLoader(DATA, None, collate_fn=lambda row: {"it": make(row)}, num_workers=workers)
+    kernels = []
+    for batch in DeviceLoader(loader, kind("lazy")):
+        it = batch["it"]
+        assert make is packed_of or (it.moves, it.lengths.is_cpu) == (1, True)
+        kernels.append(machine.launch(it.x if make is graph_of else it.unpack()[0]))
+    assert [int(run()[-1]) for run in kernels] == list(range(1, 8))
+    if workers and kind is Transfer:
+        assert threading.current_thread() not in machine.pinned_in
+
+
+@pytest.mark.parametrize("change", [lambda x: x.mul_(2), lambda x: x[:1].numpy().fill(2)])
+def test_an_early_copy_is_not_used_once_its_tensor_may_have_changed(machine, change):
+    class Scales:
+        def __init__(self):
+            self.x = torch.ones(1)
+
+        def to(self, device):
+            change(self.x)
+            self.x = self.x.to(device)
+
+    (moved,) = DeviceLoader([Scales()], "lazy")
+    assert moved.x.cpu().item() == 2
