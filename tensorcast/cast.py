@@ -6,11 +6,11 @@
 __all__ = ['to_plain', 'restore_types', 'to_dtype']
 
 # %% ../nbs/api/06_cast.ipynb #35642544
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-from ._base.arguments import DtypeLike, as_dtype
+from ._base.arguments import DtypeLike, T, as_dtype
 from ._batch.objects import INLINE, TENSOR
 from ._batch.outline import Node, outline, refuse_cycle
 from ._batch.patterns import Pattern
@@ -19,9 +19,6 @@ from ._batch.walk import Path, extend
 from ._convert.calls import convert
 from .errors import refusal
 
-# %% ../nbs/api/06_cast.ipynb #0d42d277
-T = TypeVar("T")
-
 # %% ../nbs/api/06_cast.ipynb #bad72d50
 def to_plain(
     batch: T,  # A tensor, or any nesting of containers with tensors inside
@@ -29,8 +26,7 @@ def to_plain(
     keep: Pattern = (),  # Patterns for the tensors that keep their class
 ) -> T:
     "`batch` with its tensor subclasses replaced by plain tensors that share their storage."
-    result: T = convert(batch, keep, None, None, True, None)
-    return result
+    return convert(batch, keep, None, None, True, None)
 
 # %% ../nbs/api/06_cast.ipynb #1ebafe75
 def restore_types(
@@ -95,7 +91,8 @@ def _fill(node: Node, others: dict[Any, Node], path: Path, done: Any) -> Any:
             children.append(_restore(child, others[key], extend(path, key), done))
         else:  # A new field has no class to get back
             children.append(child.value)
-    return node.update(children, path)
+    same = all(new is old.value for new, old in zip(children, node.children(), strict=True))
+    return node.value if same else node.rebuild(children, path)
 
 # %% ../nbs/api/06_cast.ipynb #07a361b4
 def to_dtype(
@@ -105,5 +102,4 @@ def to_dtype(
     keep: Pattern = (),  # Patterns for the tensors that keep their dtype
 ) -> T:
     "`batch` with its floating-point tensors cast to `dtype`. Subclasses and their metadata stay."
-    result: T = convert(batch, keep, None, None, False, as_dtype(dtype))
-    return result
+    return convert(batch, keep, None, None, False, as_dtype(dtype))

@@ -7,14 +7,12 @@ __all__ = ['register_container', 'register_leaf']
 
 # %% ../nbs/api/19_containers.ipynb #e13a2c0c
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
+from ._base.arguments import T
 from ._batch.kinds import BUILT_IN, KINDS, REGISTERED, SCALARS
 from ._batch.objects import Kind, Leaf
 from .errors import TensorcastError
-
-# %% ../nbs/api/19_containers.ipynb #253fb212
-T = TypeVar("T")
 
 # %% ../nbs/api/19_containers.ipynb #f5d6850d
 def register_container(

@@ -7,13 +7,13 @@ __all__ = ['to_device', 'Transfer']
 
 # %% ../nbs/api/05_transfer.ipynb #7b62ac7a
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ._base.arguments import DeviceLike, DtypeLike, as_device, as_memory_format
+from ._base.arguments import DeviceLike, DtypeLike, T, as_device, as_memory_format
 from ._base.torch_private import never_compiled
 from ._batch.patterns import Pattern, as_patterns
 from ._convert.calls import convert, warn_if_not_batch
@@ -29,9 +29,6 @@ from tensorcast._convert.hooks import (
 )
 from .errors import TensorcastError
 
-# %% ../nbs/api/05_transfer.ipynb #f2155d41
-T = TypeVar("T")
-
 # %% ../nbs/api/05_transfer.ipynb #6f2d85f1
 def to_device(
     batch: T,  # A tensor, or any nesting of containers with tensors inside
@@ -41,8 +38,7 @@ def to_device(
     keep: Pattern = (),  # Patterns for what stays where it is
 ) -> T:
     "`batch` with its tensors on `device`. Subclasses and their metadata stay."
-    result: T = convert(batch, keep, as_device(device), non_blocking, False, None)
-    return result
+    return convert(batch, keep, as_device(device), non_blocking, False, None)
 
 # %% ../nbs/api/05_transfer.ipynb #572a1a52
 class Transfer:
@@ -108,13 +104,11 @@ class Transfer:
         dataloader_idx: int = 0,  # Which loader it came from, for the hooks that take this
     ) -> T:
         "Take `batch` through all four steps."
-        result: T
         if is_dynamo_compiling():
-            result = _trace(self, batch, dataloader_idx)
-            return result
+            return _trace(self, batch, dataloader_idx)
         if has_no_hooks(self):
             whole = settled(self).whole
-            result = whole.patterns.walk(batch, whole)
+            result: T = whole.patterns.walk(batch, whole)
         else:
             result = Steps(self, dataloader_idx=dataloader_idx)(batch)
         if result is batch:
@@ -139,13 +133,13 @@ class Transfer:
         vars(self).update(state, memory_format=as_memory_format(state["memory_format"]))
 
 # %% ../nbs/api/05_transfer.ipynb #de8bb411
-def _trace(transfer: Transfer, batch: Any, dataloader_idx: int) -> Any:
+def _trace(transfer: Transfer, batch: T, dataloader_idx: int) -> T:
     "A transfer under `torch.compile`: inside the graph if it can be, and otherwise between two."
     if has_no_hooks(transfer):
         keep_device = as_patterns("keep_device", transfer.keep_device)
         keep_dtype = as_patterns("keep_dtype", transfer.keep_dtype)
         traced = TracedConversion(options_of(transfer), keep_device, keep_dtype)
-        result = traced(batch)
+        result: T = traced(batch)
         if traced.complete:
             return result
     return _outside_graph(transfer, batch, dataloader_idx=dataloader_idx)

@@ -7,19 +7,16 @@ __all__ = ['map_tensors', 'named_tensors']
 
 # %% ../nbs/api/18_tree.ipynb #110b0b17
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-from ._base.arguments import as_flag
+from ._base.arguments import T, as_flag
 from ._batch.objects import TENSOR
 from ._batch.outline import Node, outline, refuse_explosion
 from ._batch.patterns import Pattern, patterns_of
 from ._batch.walk import Path, Rule, extend
 from .errors import TensorcastError
-
-# %% ../nbs/api/18_tree.ipynb #b96d342c
-T = TypeVar("T")
 
 # %% ../nbs/api/18_tree.ipynb #d00b022f
 def map_tensors(
@@ -34,9 +31,7 @@ def map_tensors(
             f"`fn` must be a function, not a {type(fn).__name__}. The order is "
             "`map_tensors(fn, batch)`."
         )
-    rule = Rule(fn)
-    rule.keeps_cached = False
-    result: T = patterns_of(keep=keep).walk(batch, rule)
+    result: T = patterns_of(keep=keep).walk(batch, Rule(fn, keeps_cached=False))
     return result
 
 # %% ../nbs/api/18_tree.ipynb #efcd765f

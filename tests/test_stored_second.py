@@ -140,3 +140,19 @@ def test_an_exported_learner_with_wrapped_loaders():
     with pytest.warns(tc.TensorcastWarning, match="matches nothing"):
         predictions, _ = learn.get_preds(dl=learn.dls.test_dl(list(X.double())))
     torch.testing.assert_close(predictions, OUTPUT)
+
+
+class Points(tc.TypedTensor): ...
+
+
+def test_a_used_transfer_and_cast_model_and_a_typed_tensor_pickle_as_public_classes():
+    points = Points(torch.ones(2, 3), unit="mm") * 2
+    transfer = tc.Transfer("cpu", dtype="bf16", memory_format="channels_last", keep_type=Points)
+    transfer.hooks = model = nn.Sequential(nn.Identity())
+    tc.cast_forward(model, inputs="fp16", outputs="fp64", keep_type="input")
+    model(transfer(points))
+    transfer, points = pickled_again((transfer, points))
+    moved = transfer(points)
+    output = transfer.hooks(moved)
+    assert (moved.dtype, output.dtype) == (torch.bfloat16, torch.float64)
+    assert (type(output), output.unit, output.tolist()) == (Points, "mm", [[2.0] * 3] * 2)

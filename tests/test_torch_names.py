@@ -132,8 +132,8 @@ def test_subclass_names():
         assert type(x + 1) is torch.Tensor
     assert type(torch_private.call_plainly(torch.add, (), (x,), {"other": 1})) is torch.Tensor
     assert torch_private.as_subclass(x, torch.Tensor).data_ptr() == x.data_ptr()
-    assert torch_private.is_parameter(nn.Parameter(x))
-    assert not torch_private.is_parameter(x)
+    assert torch_private.IS_PARAMETER in vars(nn.Parameter(x))
+    assert torch_private.IS_PARAMETER not in vars(x)
     assert set(vars(nn.Parameter(x))) | set(vars(nn.Buffer(x))) == torch_private.TORCH_MARKS
 
 

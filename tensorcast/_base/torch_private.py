@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Function', 'subclasses_off', 'call_plainly', 'as_subclass', 'IS_PARAMETER', 'IS_BUFFER', 'TORCH_MARKS',
            'slice_storage', 'PROGRESS', 'pin_as_stock', 'multiply_all', 'copy_all', 'GROWTH_TRACKER', 'private',
-           'serves', 'is_parameter', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock',
-           'kept_iterator', 'collating_for', 'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with',
-           'has_collate_rule', 'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs',
-           'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of',
-           'norms_of', 'is_joining']
+           'serves', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock', 'kept_iterator',
+           'collating_for', 'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with', 'has_collate_rule',
+           'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs', 'uncompiled',
+           'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of', 'norms_of',
+           'is_joining']
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ea5e1a67
 import importlib
@@ -74,11 +74,6 @@ as_subclass: Callable[[Any, type], Tensor] = private(
 # %% ../../nbs/internals/base/00_torch_private.ipynb #641abb55
 IS_PARAMETER, IS_BUFFER = "_is_param", "_is_buffer"
 TORCH_MARKS = frozenset({IS_PARAMETER, IS_BUFFER, "persistent"})
-
-# %% ../../nbs/internals/base/00_torch_private.ipynb #4f3f2648
-def is_parameter(tensor: Tensor) -> bool:
-    "`isinstance(tensor, nn.Parameter)` for an instance of another subclass, without its metaclass."
-    return IS_PARAMETER in tensor.__dict__
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ef91871a
 @serves("opening an object of an unregistered class")

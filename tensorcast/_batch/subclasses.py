@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.foreign import lineage
-from .._base.torch_private import IS_PARAMETER, as_subclass, is_parameter, subclasses_off
+from .._base.torch_private import IS_PARAMETER, as_subclass, subclasses_off
 from .objects import cached_names, get_attributes, set_attributes
 
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #31e18353
@@ -52,7 +52,7 @@ def decorates(cls: Any) -> bool:
 def is_decorated(tensor: Tensor) -> bool:
     "Whether the class of `tensor` can be taken off it."
     cls: Any = type(tensor)
-    return decorates(cls) and not is_parameter(tensor)
+    return decorates(cls) and IS_PARAMETER not in tensor.__dict__
 
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #79ee2abb
 def is_dense(tensor: Tensor) -> bool:

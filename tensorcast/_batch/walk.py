@@ -40,8 +40,8 @@ class Rule:
     keeps_cached = True  # Values stay the same, so tensors in cached properties are converted too
     spared: Mapping[frozenset[str], "Rule"] = {}  # Answers of `sparing` that a subclass has kept
 
-    def __init__(self, convert: Callable[[Any], Any]) -> None:
-        self.convert = convert
+    def __init__(self, convert: Callable[[Any], Any], keeps_cached: bool = True) -> None:
+        self.convert, self.keeps_cached = convert, keeps_cached
 
     def sparing(self, kept: frozenset[str]) -> "Rule":
         "The rule for a place that the arguments named in `kept` cover."

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._base.arguments import as_flag
+from .._base.arguments import T, as_flag
 from .._base.torch_private import never_compiled
 from .._batch.kinds import kind_of
 from .._batch.objects import Leaf
@@ -45,13 +45,13 @@ def _conversion(keep: tuple[str | type, ...], *options: Any) -> Conversion:
 
 # %% ../../nbs/internals/convert/22_calls.ipynb #62843827
 def convert(
-    batch: Any,
+    batch: T,
     keep: Pattern,
     device: torch.device | None,
     non_blocking: Any,
     plain: bool,
     dtype: torch.dtype | None,
-) -> Any:
+) -> T:
     "`batch` converted with these options, but for what `keep` covers."
     if type(keep) is not tuple or keep:
         keep = as_patterns("keep", keep)
@@ -59,7 +59,7 @@ def convert(
         non_blocking = as_flag("non_blocking", non_blocking)
     if is_dynamo_compiling():
         traced = TracedConversion(Options(device, non_blocking, plain, dtype), keep, keep)
-        result = traced(batch)
+        result: T = traced(batch)
         if traced.complete:
             return result
         return _outside_graph(batch, keep, device, non_blocking, plain, dtype)

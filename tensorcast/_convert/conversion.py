@@ -145,8 +145,8 @@ def cast_data(data: Tensor, dtype: torch.dtype | None, form: torch.memory_format
 def _casts_first(data: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
     if dtype.itemsize >= data.dtype.itemsize or data.device == device:
         return not supports(device, data.dtype)
-    is_dense = type(data) is Tensor and data.is_cpu and data.layout is torch.strided
-    return not (is_dense and data.is_pinned() and supports(device, data.dtype))
+    pinnable = type(data) is Tensor and data.is_cpu and data.layout is torch.strided
+    return not (pinnable and data.is_pinned() and supports(device, data.dtype))
 
 # %% ../../nbs/internals/convert/20_conversion.ipynb #0763eab1
 def _move_data(
