@@ -29,6 +29,7 @@ from tensorcast._collect.sample_order import (
     innermost,
 )
 from ._collect.snapshots import Mean, Snapshot, batch_scalars
+from ._loading.frameworks import batch_limits
 from ._samples.candidates import anchored
 from ._samples.guessing import Guess
 from ._samples.sizes import layout_of
@@ -119,7 +120,7 @@ class Collector:
     ) -> Any:
         "All that was added, as one output. Every rank must call it, and an error is raised on all."
         ranks = Ranks(self._group, self._gpu)
-        check = partial(_check_end, self._replay, self._added, ranks, rank)
+        check = partial(_check_end, self._replay, self._parts, ranks, rank)
         to, asked = ranks.together(check, lambda to: to)
         if len(set(asked)) > 1:
             raise TensorcastError(f"the ranks asked for the result on different ranks: {asked}.")
@@ -305,13 +306,14 @@ def _check_first(
         _read([part], spec)
 
 # %% ../nbs/api/13_collector.ipynb #7e9ca6ce
-def _check_end(replay: Replay | None, added: int, ranks: Ranks, rank: Any) -> int | None:
+def _check_end(replay: Replay | None, parts: list[_Part], ranks: Ranks, rank: Any) -> int | None:
     "A skipped batch would shift every later id, which is harmless only on one rank, in order."
     if rank is not None and as_count("rank", rank, 0) >= ranks.count:
         raise TensorcastError(f"there is no rank {rank} in a group of {ranks.count}.")
-    ids = replay.ids if replay else []
+    ids, added = replay.ids if replay else [], sum(part.size or 0 for part in parts)
     real = [each for each in ids if each is not PADDING]
-    if added < len(ids) and ids[0] is not None and (ranks.count > 1 or real != sorted(real)):
+    short = added < len(ids) and ids[0] is not None and len(parts) not in batch_limits()
+    if short and (ranks.count > 1 or real != sorted(real)):
         warn(
             f"{added} of this rank's {len(ids)} samples were added, and are taken to be "
             "its first. If batches or samples were skipped, give `add` the `ids=`."

@@ -157,7 +157,8 @@ class CastToTensor(_Replacement):
         if not self.run:
             return type(self.learn)._set_device(self.learn, batch)
         steps, loader = self._steps(), getattr(self.learn, "dl", None)
-        moved = isinstance(loader, FastaiLoader) and str(loader.device) not in ("None", "cpu")
+        own = issubclass(type(loader), FastaiLoader)  # A DeviceLoader shows the class that it wraps
+        moved = own and str(loader.device) not in ("None", "cpu")
         if moved and _needs_host(steps):
             warn(
                 f"fastai's DataLoader has already moved the batch to {loader.device}, "  # type: ignore[union-attr]

@@ -5,29 +5,33 @@
 # %% auto #0
 __all__ = ['DeviceLoader']
 
-# %% ../nbs/api/01_loader.ipynb #f6e40129
+# %% ../nbs/api/01_loader.ipynb #02cd70ad
+import copy
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, Generic, TypeVar
 
-from ._base.arguments import DeviceLike, as_count
-from ._convert.hooks import Steps
+from ._base.arguments import DeviceLike, as_count, as_device
+from ._convert.hooks import Steps, has_no_hooks
 from ._convert.second_move import warn_if_fsdp_moves
-from ._loading.frameworks import warn_if_unsharded
+from ._loading import frameworks
 from ._loading.iterator import LoaderIterator
 from ._loading.source import Source
 from .errors import TensorcastError
 from .transfer import Transfer, as_transfer
 
-# %% ../nbs/api/01_loader.ipynb #7614ec24
+# %% ../nbs/api/01_loader.ipynb #14e868cb
 T = TypeVar("T")
+_OURS = ("_source", "_driven", "prefetch", "state_dict", "load_state_dict")
 
-# %% ../nbs/api/01_loader.ipynb #19b687eb
+# %% ../nbs/api/01_loader.ipynb #91cc56a2
 class DeviceLoader(Generic[T]):
     "An iterable over the batches of `loader`, each taken through `transfer`."
 
     # Present if the wrapped loader has them.
     state_dict: Callable[[], dict[str, Any]]
     load_state_dict: Callable[[dict[str, Any]], None]
+    _driven = False  # fastai's `DistributedDL` is making the batches
 
     def __init__(
         self,
@@ -56,10 +60,11 @@ class DeviceLoader(Generic[T]):
             self.state_dict = self._source.state_dict
             self.load_state_dict = self._source.load_state_dict
 
-    def __getstate__(self) -> dict[str, Any]:
-        source, ours = self._source, ("_source", "state_dict", "load_state_dict")
+    def __reduce__(self) -> tuple[Any, ...]:  # The default one would trust `__class__`
+        source, ours = self._source, (*_OURS, "batch_sampler")
         state = {name: value for name, value in vars(self).items() if name not in ours}
-        return state | {"made_of": (self.loader, self.transfer, source.warns, source.progress())}
+        parts = self.loader, self.transfer, source.warns, source.progress()
+        return object.__new__, (type(self),), state | {"prefetch": self.prefetch, "made_of": parts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -80,34 +85,101 @@ class DeviceLoader(Generic[T]):
         transfer: Transfer = self._source.transfer
         return transfer
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        "That of fastai's loader or a `CombinedLoader`, whose frameworks ask `isinstance`."
+        loader = getattr(vars(self).get("_source"), "loader", None)
+        shown = frameworks.is_fastais(loader) or frameworks.is_combined(loader)
+        return loader.__class__ if shown else type(self)
+
     def __iter__(self) -> Iterator[T]:
-        warn_if_unsharded(self._source.base)
+        source, trainer = self._source, frameworks.running_trainer()
+        given = frameworks.is_looping_over(trainer, self)
+        frameworks.warn_if_unsharded(source.base, trainer, given)
         warn_if_fsdp_moves(Steps(self.transfer))
-        return LoaderIterator(self._source, self.prefetch)
+        if frameworks.is_combined(self.loader):  # It yields the batch and two indices
+            return map(lambda item: (self._finish(item[0], item[2]), *item[1:]), self.loader)  # type: ignore[arg-type]
+        vars(self).pop("batch_sampler", None)
+        self._driven = False
+        if given and (recording := frameworks.recording_copy(self.loader, trainer)) is not None:
+            vars(self)["batch_sampler"] = recording.batch_sampler
+            source = Source(recording, self.transfer)
+            source.warns = self._source.warns
+        return LoaderIterator(source, self.prefetch)
+
+    def _finish(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        "Transfer a batch that did not come from this object's own iterator."
+        if self._source.warns:
+            self._source.warns = not frameworks.warn_of_stripping(batch)
+        return Steps(self.transfer, dataloader_idx=dataloader_idx)(batch)
 
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        value = getattr(self.loader, name)
-        if name == "new":  # fastai's `get_preds` asks for a copy, which must keep the transfer
-            return lambda *a, **k: DeviceLoader(
-                value(*a, **k), self.transfer, prefetch=self.prefetch
-            )
-        return value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        ours = name.startswith("_") or name in ("prefetch", "state_dict", "load_state_dict")
-        if not ours and hasattr(self.loader, name):
-            setattr(self.loader, name, value)
-        else:
-            super().__setattr__(name, value)
+    def __bool__(self) -> bool:
+        return bool(self.loader)
 
     def __repr__(self) -> str:
         loader = type(self.loader).__name__
         return f"DeviceLoader({loader}, {self.transfer!r}, {self._source.handover()})"
 
-    def __bool__(self) -> bool:
-        return bool(self.loader)
+    def _forwards(self, name: str) -> bool:
+        private = name.startswith("_") and self.__class__ is type(self)
+        return not (private or name in _OURS or name.startswith("__"))
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._forwards(name):
+            raise AttributeError(name)
+        if name == "bs" and not hasattr(self.loader, name):
+            raise AttributeError(
+                "this DeviceLoader has no `bs`, since it does not wrap a fastai loader. For "
+                "`distrib_ctx`, wrap one, or give the Learner the bare loader and the callback "
+                "`tensorcast.fastai.CastToTensor(transfer)`."
+            )
+        value = getattr(self.loader, name)
+        if name == "new":  # fastai's `get_preds` asks for a copy, which must keep the transfer
+            return lambda *args, **options: DeviceLoader(
+                value(*args, **options), self.transfer, prefetch=self.prefetch
+            )
+        return _for_fastai(self, name, value) if frameworks.is_fastais(self.loader) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (self._forwards(name) and hasattr(self.loader, name)):
+            return super().__setattr__(name, value)
+        if name == "device" and frameworks.is_fastais(self.loader):
+            _retarget(self, value)
+        else:
+            setattr(self.loader, name, value)
+
+# %% ../nbs/api/01_loader.ipynb #9d00bb21
+def _retarget(wrapper: DeviceLoader[Any], device: Any) -> None:
+    "Send a fastai loader's batches to `device`. Others may share the transfer, so it is copied."
+    loader, transfer = wrapper.loader, wrapper.transfer
+    if transfer.device is None or loader.device is not None:
+        loader.to(device)
+    if transfer.device is not None and device is not None:
+        wrapper._source.transfer = copy.copy(transfer)
+        wrapper.transfer.device = as_device(device)
+
+# %% ../nbs/api/01_loader.ipynb #970e6d81
+def _for_fastai(wrapper: DeviceLoader[Any], name: str, value: Any) -> Any:
+    "The attribute `name` of a fastai loader, which is `value`, with the transfer in force."
+
+    def drive() -> Any:
+        wrapper._driven = name == "before_iter"
+        return value()
+
+    match name:
+        case "device" | "_device":
+            return wrapper.transfer.device or value
+        case "to":
+            return partial(_retarget, wrapper)
+        case "one_batch":
+            return lambda: wrapper._finish(value())
+        case "show_batch" if not has_no_hooks(wrapper.transfer):
+            return partial(wrapper.loader.__class__.show_batch, wrapper)
+        case "before_iter" | "after_iter":
+            return drive
+        case "after_batch" if wrapper._driven:
+            return frameworks.AfterBatch(value, wrapper._finish)
+    return value

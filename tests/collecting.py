@@ -9,6 +9,7 @@ import warnings
 import hugging_face
 import pytest
 import test_collect_predictions
+import test_loader_in_lightning
 import torch
 from accelerate import skip_first_batches
 from launch import run_checks
@@ -155,6 +156,10 @@ def lightning_predictions(rank):
     test_collect_predictions.check_ranks(strategy="ddp", devices=2)
 
 
+def lightning_sharding(rank):
+    test_loader_in_lightning.check_sharding(rank)
+
+
 def trainers(rank):
     for workers, seq2seq in ((1, False), (0, True)):
         with shared_folder() as folder:
@@ -183,6 +188,7 @@ CHECKS = [
     skipped_batches_do_not_return_as_padding,
     streams_that_accelerate_pads,
     lightning_predictions,
+    lightning_sharding,
     trainers,
     fabric,
 ]

@@ -306,6 +306,12 @@ def other_wrappers_leave_what_was_kept(rank):
     assert (ddp.device_ids, learn.dl.device) == (None, None)
 
 
+def fastai_shards_a_wrapped_loader(rank):
+    import test_loader_in_fastai
+
+    test_loader_in_fastai.check_ranks()
+
+
 def unsharded_loaders(rank):
     from accelerate import Accelerator
 
@@ -323,6 +329,7 @@ def unsharded_loaders(rank):
 
 CHECKS = [
     unsharded_loaders,
+    fastai_shards_a_wrapped_loader,
     custom_batch,
     kept_on_the_cpu,
     accumulation,

@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
 
-from tensorcast import Collector, GuessWarning, TensorcastWarning, collate
+from tensorcast import Collector, GuessWarning, PooledCollate, TensorcastWarning, collate
 from tensorcast._collect import gathering
 
 pytestmark = pytest.mark.filterwarnings("error:tensorcast")
@@ -48,6 +48,8 @@ KEEPING = {
     "masking": lambda texts: [text * (torch.rand(len(text)) > 0.15) for text in texts],
     "ours": functools.partial(collate, pad=0),
     "in place": in_place,
+    "pooled": PooledCollate(with_lengths),
+    "pooled default": PooledCollate(),
 }
 MOVING = {
     "longest first": lambda texts: with_lengths(sorted(texts, key=len, reverse=True)),
@@ -56,6 +58,7 @@ MOVING = {
     "packed": lambda texts: pack_sequence(sorted(texts, key=len, reverse=True)),
     "with the permutation": lambda texts: torch.tensor([*map(len, texts)]).sort(),
     "strings": lambda texts: sorted(map(str, texts)),
+    "pooled": PooledCollate(lambda texts: sorted(texts, key=len)),
     "reversed": lambda texts: texts[::-1],
     "shuffled": lambda texts: random.sample(texts, len(texts)),
 }
@@ -100,8 +103,10 @@ class Opening(Dataset):
         return index
 
 
-def test_a_dataset_for_workers_is_not_touched_in_this_process():
-    loader = DataLoader(Opening(), 2, num_workers=1, collate_fn=lambda x: torch.tensor(x[::-1]))
+@pytest.mark.parametrize("wrap", [functools.partial, PooledCollate])
+def test_a_dataset_for_workers_is_not_touched_in_this_process(wrap):
+    backwards = wrap(lambda x: torch.tensor(x[::-1]))
+    loader = DataLoader(Opening(), 2, num_workers=1, collate_fn=backwards)
     with pytest.warns(TensorcastWarning, match="collate function changes"):
         assert collected(loader) == [1, 0, 3, 2]
     assert not loader.dataset.opened

@@ -30,6 +30,8 @@ FOREIGN = {
     "_tensordict _encodings",
     "foreign": "_dataloader _FabricDataLoader",
     "source": "_num_iter_calls",
+    "frameworks": "_accelerator_connector _active_loop _combined_loader _IndexBatchSamplerWrapper",
+    "loader": "_device",
     "accelerate": "_is_accelerate_prepared",
     "sample_order": "_DataLoader__idxs _batch_sampler _drop_last",
     "lightning": "_combined_loader _MultiProcessingLauncher",

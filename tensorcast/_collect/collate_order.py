@@ -19,6 +19,7 @@ from .._base.foreign import is_array, lineage
 from .._base.randomness import random_state_kept
 from .._batch.kinds import kind_of
 from .._batch.subclasses import is_dense, strip
+from .._loading.handover import Handover
 from ..errors import GuessWarning, warn
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #f90632de
@@ -77,9 +78,8 @@ _TRUSTED = (
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #17e11302
 def _untrusted(collate: Any) -> Any:
     "The function inside tensorcast's wrappers, or `None` if it is known to keep the order."
-    for name in lineage(type(collate)):
-        if name in ("tensorcast.DeferringCollate", "tensorcast.PooledCollate"):
-            return _untrusted(collate.collate if "Deferring" in name else collate.collate_fn)
+    while isinstance(collate, Handover):
+        collate = collate.collate_fn
     function = collate.func if isinstance(collate, partial) else collate
     return None if getattr(function, "__module__", None) in _TRUSTED else collate
 
