@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['TensorcastError', 'TensorcastWarning', 'GuessWarning', 'register_container', 'register_leaf', 'map_tensors',
            'named_tensors', 'to_plain', 'restore_types', 'to_dtype', 'to_device', 'Transfer', 'TypedTensor', 'describe',
-           'diagnose', 'pack', 'Packed', 'DeviceLoader', 'CachedDataset', 'PooledCollate', 'collate', 'BatchSpec',
-           'batch_size', 'split', 'take', 'concat', 'Collector', 'cast_forward', 'AmpStepper', 'DataParallel',
-           'DistributedDataParallel']
+           'diagnose', 'diagnose_loader', 'pack', 'Packed', 'DeviceLoader', 'CachedDataset', 'PooledCollate', 'collate',
+           'BatchSpec', 'batch_size', 'split', 'take', 'concat', 'Collector', 'cast_forward', 'AmpStepper',
+           'DataParallel', 'DistributedDataParallel']
 
-# %% ../nbs/internals/99_package.ipynb #a00f6324
+# %% ../nbs/internals/99_package.ipynb #b336d215
 from ._base.old_names import restore_old_names
 from .amp import AmpStepper
 from .boundary import cast_forward
@@ -21,6 +21,7 @@ from .containers import register_container, register_leaf
 from .diagnosis import diagnose
 from .errors import GuessWarning, TensorcastError, TensorcastWarning
 from .loader import DeviceLoader
+from .loader_diagnosis import diagnose_loader
 from .packing import Packed, pack
 from .parallel import DataParallel, DistributedDataParallel
 from .pooling import PooledCollate
@@ -31,7 +32,7 @@ from .transfer import Transfer, to_device
 from .tree import map_tensors, named_tensors
 from .typed import TypedTensor
 
-# %% ../nbs/internals/99_package.ipynb #9ebdcc00
+# %% ../nbs/internals/99_package.ipynb #bac26c17
 __version__ = "0.2.0"
 restore_old_names()
 _all_ = [
@@ -50,6 +51,7 @@ _all_ = [
     TypedTensor,
     describe,
     diagnose,
+    diagnose_loader,
     pack,
     Packed,
     DeviceLoader,

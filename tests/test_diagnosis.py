@@ -17,6 +17,7 @@ from zoo import Marked
 
 import tensorcast
 from tensorcast import TensorcastError, TypedTensor, cast_forward
+from tensorcast.diagnosis import Cost, Diagnosis, _subclass_finding, differs
 
 diagnose = functools.partial(tensorcast.diagnose, seconds=0)
 
@@ -129,7 +130,48 @@ def test_nothing_is_left_changed(raises):
     assert model.body[0].bias.grad is None
 
 
+def test_only_a_difference_beyond_the_noise_counts():
+    assert differs([1.3] * 9, [1.0] * 9)
+    assert not differs([1.3] * 8, [1.0] * 8)
+    assert not differs([1.3, 0.9, 1.2] * 3, [1.0] * 9)
+    assert not differs([1.01] * 9, [1.0] * 9)
+    cost, report = Cost(3, 2000, 0.010, (0.009, 0.012)), Diagnosis("", subclasses={"0": Marked})
+    slower = cost._replace(copies=5, seconds=0.013)
+    assert "no measurable difference" in _subclass_finding(report, slower, cost).message
+    report.measurable, report.given = True, cost
+    assert "1.30× as long" in _subclass_finding(report, slower, cost).message
+    assert "10.00 ms (9.00 to 12.00)" in repr(report)
+
+
+def test_a_weight_gets_its_own_memory_back_and_an_input_no_gradient():
+    def step(model, x):
+        model.weight.data = model.weight.data.zero_() + 5
+        return model(x.mul_(2)).sum()
+
+    model, x = nn.Linear(3, 1), torch.ones(2, 3, requires_grad=True)
+    before = model.weight.tolist(), model.weight.data_ptr()
+    diagnose(model, x, step=step)
+    assert (model.weight.tolist(), model.weight.data_ptr()) == before
+    assert (x.sum().item(), x.grad) == (6, None)
+
+
+def test_a_finding_names_at_most_four_parameters():
+    model = Net()
+    model.spare = nn.ParameterList(list(torch.ones(6, 1)))
+    assert "`spare.3` and 2 more" in diagnose(model, batch()).findings[0].message
+
+
+@pytest.mark.parametrize(
+    "name", ["CrossEntropyLossFlat", "FocalLossFlat", "LabelSmoothingCrossEntropyFlat"]
+)
+def test_fastais_flat_losses(name):
+    loss_fn = getattr(pytest.importorskip("fastai.losses"), name)()
+    assert diagnose(Net(), batch(), loss_fn).step == "loss_fn(model(*batch[:-1]), batch[-1])"
+
+
 def test_mistakes():
+    with pytest.raises(TensorcastError, match="pass a batch"):
+        diagnose(Net())
     with pytest.raises(TensorcastError, match=r"nn\.Module"):
         diagnose(batch(), Net())
     with pytest.raises(TensorcastError, match="not both"):

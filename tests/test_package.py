@@ -14,13 +14,14 @@ import tensorcast
 from tensorcast.amp import StepResult
 from tensorcast.boundary import CastHandle
 from tensorcast.diagnosis import Cost, Diagnosis, Finding
+from tensorcast.loader_diagnosis import LoaderDiagnosis
 from tensorcast.summary import Description, Row
 from tools.readme import readme
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "tensorcast"
 ADAPTERS = (".fastai", ".lightning", ".accelerate", ".transformers")
-RETURNED = (StepResult, CastHandle, Cost, Diagnosis, Finding, Description, Row)
+RETURNED = (StepResult, CastHandle, Cost, Diagnosis, Finding, LoaderDiagnosis, Description, Row)
 
 
 def signature(function):
