@@ -6,15 +6,19 @@
 __all__ = ['CachedDataset']
 
 # %% ../nbs/api/03_cache.ipynb #c9d216ae
+import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any
+from weakref import WeakSet
 
 from torch.utils.data import Dataset, IterableDataset
 
 from ._base.arguments import as_positive
 from ._loading.folders import Folder
 from ._loading.items import ItemCache
+from ._loading.store import summary
 from .errors import TensorcastError
 
 # %% ../nbs/api/03_cache.ipynb #7db736e0
@@ -65,7 +69,10 @@ class CachedDataset(Dataset[Any]):
                     f"only a map-style dataset can be cached, since items are stored by index, "
                     f"and a {type(value).__name__} is not one. Give it `__getitem__` and `__len__`."
                 )
-            self._cache = ItemCache(value, Folder(self._name, self._max_bytes))
+            _MADE[self._name] += 1  # So that the next dataset of this name never gets these items
+            shared = self._name and f"{self._name} {_MADE[self._name]}"
+            self._cache = ItemCache(value, Folder(shared or None, self._max_bytes))
+            _LIVING.add(self._cache)
         ours = name in ("dataset", "transform", *vars(self)) or hasattr(type(self), name)
         if not ours and hasattr(self, name):
             setattr(self.dataset, name, value)
@@ -80,11 +87,15 @@ class CachedDataset(Dataset[Any]):
         vars(self).update(state)
         if "_cache" not in state:
             self.dataset = state["dataset"]
+        _LIVING.add(self._cache)
 
     def __repr__(self) -> str:
         self._cache.refresh()
-        store = self._cache.store
-        return (
-            f"CachedDataset({type(self.dataset).__name__}, {len(store):,} items, "
-            f"{store.nbytes():,} bytes, {'full' if store.is_full() else 'not full'})"
-        )
+        return f"CachedDataset({type(self.dataset).__name__}, {summary([self._cache.store])})"
+
+# %% ../nbs/api/03_cache.ipynb #a2f913ac
+_MADE: Counter[str | None] = Counter()
+_LIVING: WeakSet[ItemCache] = WeakSet()
+
+if hasattr(os, "register_at_fork"):  # Inside a `Subset`, nothing else looks before workers start
+    os.register_at_fork(before=lambda: [cache.refresh() for cache in [*_LIVING]])

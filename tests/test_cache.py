@@ -20,6 +20,7 @@ from pathlib import Path
 
 import cached as data
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import torch
@@ -285,10 +286,29 @@ def test_a_change_under_a_subset_is_seen_at_the_next_item():
         inner.set_epoch(number)
         with pytest.warns(TensorcastWarning, match=r"dataset\.dataset\.datasets\[0\]\.epoch"):
             assert dataset[7] == 7 + number
-    inner.set_epoch(2.0), setattr(inner, "steps", [abs])
+    inner.set_epoch(2.0)
     assert dataset[7] == 9
     dataset.dataset = [5] * 8
     assert dataset[7] == 5
+
+
+def test_labels_that_change_in_every_epoch_under_a_subset_with_workers():
+    inner = Scaled()
+    subset = Subset(CachedDataset(inner), range(200))
+    epoch(subset, num_workers=1)
+    for label in (1, 2):
+        inner.labels[131] = label
+        with pytest.warns(TensorcastWarning, match="has changed"):
+            assert epoch(subset, num_workers=1)[131] == label
+
+
+def test_an_edit_in_a_table_is_seen():
+    table = pd.DataFrame({"label": range(200), "file": "a.jpg"})
+    dataset = CachedDataset(Made(200, lambda index: table.label[index]))
+    epoch(dataset)
+    table.loc[131, "label"] = 0
+    with pytest.warns(TensorcastWarning, match="has changed"):
+        assert epoch(dataset)[131] == 0
 
 
 def test_what_a_fetch_or_a_workers_start_changes_is_no_change(log):
@@ -419,11 +439,25 @@ def test_a_copy_holds_no_items_and_outlives_the_original(clone, temp):
 
 
 def test_one_name_never_mixes_different_datasets():
-    makers = [lambda i: i, lambda i: i + 1, lambda i: i + 2]
-    datasets = [CachedDataset(Made(50, make), name="x") for make in makers]
-    assert [epoch(each)[-1] for each in datasets] == [49, 50, 51]
-    assert "50 items" in repr(CachedDataset(Made(50, makers[1]), name="x"))
-    assert "0 items" in repr(CachedDataset(Made(50, makers[1]), name="y")).split(", ")
+    old = CachedDataset(Scaled(), name="x")
+    epoch(old)
+    (relabelled := Scaled()).labels[131] = 0
+    assert epoch(CachedDataset(relabelled, name="x"))[131] == 0
+
+
+def test_ranks_share_a_name_only_if_their_datasets_are_alike():
+    def rank(count):
+        dataset = CachedDataset(Scaled(count), name="ranks")
+        held = repr(dataset).split(", ")[1]
+        epoch(dataset), found.put(held), finished.wait(60)
+
+    found, finished = multiprocessing.Queue(), multiprocessing.Event()
+    ranks = [multiprocessing.Process(target=rank, args=[count]) for count in (9, 9, 8)]
+    held = [process.start() or found.get(timeout=60) for process in ranks]
+    finished.set()
+    for process in ranks:
+        process.join()
+    assert held == ["0 items", "9 items", "0 items"]
 
 
 @pytest.mark.parametrize("launcher", ["TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"])
@@ -431,7 +465,7 @@ def test_two_jobs_do_not_share_a_name(launcher, monkeypatch, temp):
     datasets = []
     for job in "112":
         monkeypatch.setenv(launcher, job)
-        datasets.append(CachedDataset([1], name="train"))
+        datasets.append(folders.Folder("train", None))
     assert len(caches(temp)) == 2
 
 
@@ -568,10 +602,11 @@ def test_the_folder_is_private(temp):
     files = [folder, *(each for each in folder.rglob("*") if not each.is_symlink())]
     assert {file.stat().st_mode & 0o077 for file in files} == {0}
     del dataset
+    folder = folders.Folder("train", None).path
     folder.mkdir(), folder.chmod(0o777)
     with pytest.raises(TensorcastError, match="other users have access"):
-        CachedDataset([1], name="train")
+        folders.Folder("train", None)
     folder.rmdir(), (temp / "mine").mkdir(0o700), folder.symlink_to(temp / "mine")
     with pytest.raises(TensorcastError, match="cannot keep a cache"):
-        CachedDataset([1], name="train")
+        folders.Folder("train", None)
     assert (temp / "mine").exists()

@@ -206,7 +206,7 @@ def test_placements_that_fastai_cannot_handle():
         with pytest.raises(TensorcastError, match="slices a batch"):
             learner(cbs=CastToTensor()).validate(dl=[batch])
     with pytest.raises(TensorcastError, match="must be a Transfer"):
-        CastToTensor("cpu")
+        CastToTensor(["cpu"])
 
 
 def test_a_loader_that_has_already_moved_the_batch_warns():
@@ -215,6 +215,24 @@ def test_a_loader_that_has_already_moved_the_batch_warns():
     learn.dl.device = torch.device("meta")
     with pytest.warns(UserWarning, match="already moved"):
         learn._set_device((torch.ones(1), torch.ones(1)))
+
+
+def test_get_preds_puts_dicts_in_order():
+    items = [
+        ({"x": torch.full((3,), float(i))}, {"y": torch.ones(1) * i, "more": [torch.tensor(i)]})
+        for i in range(11)
+    ]
+    loader = vision.TfmdDL(items, bs=4, shuffle=True, num_workers=0)
+    learn = learner(cbs=CastToTensor())
+    learn.dls = vision.DataLoaders(loader, loader)
+    for options in ({}, {"dl": loader}):
+        inputs, preds, targets = learn.get_preds(with_input=True, **options)
+        for column in (inputs["x"][:, 0], targets["y"][:, 0], targets["more"][0]):
+            assert column.tolist() == list(range(11))
+        torch.testing.assert_close(preds, learn.model(inputs))
+    assert learn.get_preds(dl=loader, reorder=False)[1]["y"][:, 0].tolist() != list(range(11))
+    assert sys.modules["fastai.learner"].nested_reorder is vision.nested_reorder
+    assert "get_preds" not in vars(learn.remove_cb(learn.cast_to_tensor))
 
 
 def test_importing_patches_nothing():

@@ -14,8 +14,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from operator import is_
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,51 +25,42 @@ from .._base.foreign import is_array, lineage
 from .._base.torch_private import versions_of
 
 # %% ../../nbs/internals/loading/53_changes.ipynb #3337ae68
-_OPAQUE = {*sys.stdlib_module_names, "numpy", "pandas", "plum", "PIL"}
-_OPAQUE -= {"__main__", "argparse", "types", "abc"}  # These hold users' settings
+_CLOSED = {*sys.stdlib_module_names, "numpy", "pandas", "plum", "PIL"}
+_CLOSED -= {"__main__", "argparse", "types", "abc"}  # These hold users' settings
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:
-    "The attributes of `value`, unless they are a library's private state."
     module = str(type(value).__module__)
-    if module.partition(".")[0] in _OPAQUE or module.startswith("tensorcast._"):
-        return None
-    return None if isinstance(value, type | Tensor) else getattr(value, "__dict__", None)
+    closed = module.partition(".")[0] in _CLOSED or module == "tensorcast._loading.items"
+    return None if closed or isinstance(value, type | Tensor) else getattr(value, "__dict__", None)
 
 # %% ../../nbs/internals/loading/53_changes.ipynb #a26a543f
 def _is_generator(value: Any) -> bool:
-    numpy = {"numpy.Generator", "numpy.RandomState"}
+    numpy = ("numpy.Generator", "numpy.RandomState")
     return type(value) in (random.Random, torch.Generator) or lineage(type(value))[0] in numpy
 
-# %% ../../nbs/internals/loading/53_changes.ipynb #3db7c15d
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    "What a container or a function refers to."
+# %% ../../nbs/internals/loading/53_changes.ipynb #a318423f
+def _children(value: Any) -> list[tuple[str, Any]]:
+    "What `value` refers to, each with its step in a path."
+    entries: list[Any] = []
     if isinstance(value, dict):
-        return list(value.items())[:: len(value) // 32 or 1]
-    if isinstance(value, list | tuple):
-        return [(index, value[index]) for index in range(0, len(value), len(value) // 32 or 1)]
-    if isinstance(value, partial):
-        return list(enumerate([value.func, value.args, value.keywords]))
-    if isinstance(value, MethodType):
-        return list(enumerate([value.__func__, value.__self__]))
-    found: list[Any] = []
-    if isinstance(value, FunctionType):
-        found += filter(_is_generator, map(value.__globals__.get, value.__code__.co_names))
+        entries = [*value.items()][:: len(value) // 32 or 1]
+    elif isinstance(value, list | tuple):
+        entries = [(index, value[index]) for index in range(0, len(value), len(value) // 32 or 1)]
+    elif isinstance(value, partial):
+        entries = [*enumerate([value.func, value.args, value.keywords])]
+    elif isinstance(value, MethodType):
+        entries = [*enumerate([value.__func__, value.__self__])]
+    elif isinstance(value, FunctionType):
+        generators = filter(_is_generator, map(value.__globals__.get, value.__code__.co_names))
         with suppress(ValueError):  # A cell can be empty
-            found += [value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
-    return list(enumerate(found))
-
-# %% ../../nbs/internals/loading/53_changes.ipynb #7853eb1c
-def _label(value: Any) -> str:
-    "Text for `value`, without its children, that is the same in another process."
-    if isinstance(value, FunctionType):
-        value = value.__code__.co_code, value.__code__.co_names, value.__code__.co_consts
-    elif isinstance(value, set | frozenset | dict | list | tuple):
-        return str(len(value))
-    opened = isinstance(value, partial | MethodType) or _attributes(value) is not None
-    if opened or (isinstance(value, Tensor) and not value.is_cpu):
-        return type(value).__qualname__
-    return re.sub(r" at 0x\w+|__(mp_)?main__", "", repr(value))
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            entries = [*enumerate([value.__defaults__, *cells, *generators])]
+    children = [(f"[{key!r}]", each) for key, each in entries]
+    if (attributes := _attributes(value)) is not None:
+        named = {**attributes, "__getitem__": getattr(type(value), "__getitem__", None)}
+        children += [(f".{name}", each) for name, each in named.items() if "_hooks" not in name]
+    return children
 
 # %% ../../nbs/internals/loading/53_changes.ipynb #a3c0ce28
 def _differ(first: Any, second: Any) -> bool:
@@ -77,81 +69,98 @@ def _differ(first: Any, second: Any) -> bool:
     except Exception:  # Two different arrays or tensors were compared
         return True
 
-# %% ../../nbs/internals/loading/53_changes.ipynb #48a8afe8
-class _Part(NamedTuple):
-    path: str
-    read: Callable[[], Any]
-    saved: Any
-
-    def where(self) -> list[str]:
-        "The paths that differ. The path of an object's attributes ends in a dot."
-        if not self.path.endswith("."):
-            return [self.path]
-        now, saved = self.read(), self.saved
-        changed = (k for k in now.keys() & saved.keys() if _differ([now[k]], [saved[k]]))
-        return [f"{self.path}{name}" for name in {*changed, *(now.keys() ^ saved.keys())}]
-
-# %% ../../nbs/internals/loading/53_changes.ipynb #56e6d605
-_SCRATCH = {  # Attributes that fastai's transforms set for each item, in any loader
-    "fastai.RandTransform": "do pcts tl cp_size orig_sz final_size",
-    "fastai.PointScaler": "sz",
-    "fastai.BBoxLabeler": "bbox lbls",
-}
+# %% ../../nbs/internals/loading/53_changes.ipynb #72482464
+_CONSTANT = str | int | float | tuple | None
 
 
+def _replaced(now: dict[str, Any], saved: dict[str, Any]) -> list[str]:
+    "The attributes that have been added, deleted or replaced."
+    if len(now) == len(saved) and all(map(is_, now.values(), saved.values())):
+        return []
+    others = [name for name in now.keys() & saved.keys() if now[name] is not saved[name]]
+    names = [n for n in others if not isinstance(now[n], _CONSTANT) or _differ(now[n], saved[n])]
+    return [*names, *(now.keys() ^ saved.keys())]
+
+# %% ../../nbs/internals/loading/53_changes.ipynb #8bc20c8e
+def _edit_test(value: Any) -> Callable[[], bool] | None:
+    "A function that says whether the contents of `value` have been edited since this call."
+    for kind in (list, dict, set):
+        if isinstance(value, kind):
+            return partial(_differ, value, kind(value))
+    if isinstance(value, Tensor) and not value.is_inference():
+        version = versions_of([value])
+        return lambda: versions_of([value]) != version
+    if is_array(value):
+        data = value.tobytes()
+        return lambda: value.tobytes() != data
+    if "pandas.NDFrame" in lineage(type(value)):
+        table = value.copy()
+        return lambda: not value.equals(table)
+    return None
+
+# %% ../../nbs/internals/loading/53_changes.ipynb #7853eb1c
+def _label(value: Any) -> str:
+    "Text for `value` that is the same in another process. Its children have their own."
+    if isinstance(value, FunctionType):
+        value = value.__code__.co_code, value.__code__.co_names, value.__code__.co_consts
+    elif isinstance(value, dict | list | tuple | set | frozenset):
+        return str(len(value))
+    opened = isinstance(value, partial | MethodType) or _attributes(value) is not None
+    if opened or (isinstance(value, Tensor) and not value.is_cpu):
+        return type(value).__qualname__
+    return re.sub(r" at 0x\w+|__(mp_)?main__", "", repr(value))
+
+# %% ../../nbs/internals/loading/53_changes.ipynb #04c7222f
+def _bulk_size(value: Any) -> int:
+    if isinstance(value, list | tuple | dict | set):
+        return len(value)
+    if "pandas.NDFrame" in lineage(type(value)):
+        return 4096 + 8 * int(value.size)  # Tables compare slowly
+    return value.nbytes // 8 if is_array(value) else 0
+
+# %% ../../nbs/internals/loading/53_changes.ipynb #824819a2
 class Watch:
     "The settings of `dataset` as they are at this moment, apart from the `ignored` paths."
 
     def __init__(self, dataset: Any, ignored: Iterable[str] = ()) -> None:
-        self.ignored, self.credit = set(ignored), 0
-        self.near: list[_Part] = []
-        self.far: list[_Part] = []  # Long containers and their contents
+        self.ignored, self.bulk_size, self.items = set(ignored), 0, 0
         self.values: dict[str, Any] = {}
-        queue, seen = deque([("dataset", dataset, self.near)]), set()
+        self.settings: list[tuple[str, Callable[[], Any]]] = []
+        self.bulk: list[tuple[str, Callable[[], Any]]] = []
+        queue, seen = deque([("dataset", dataset, self.settings)]), set()
         while queue and len(self.values) < 5000:
-            path, value, parts = queue.popleft()
-            if path not in self.ignored and id(value) not in seen:
-                self.values[path] = value
-                if not isinstance(value, str | int | float | tuple | None):
-                    seen.add(id(value))
-                    queue += self._watch_attributes(path, value, parts)
-                queue += self._watch_entries(path, value, parts)
-        self.weight = sum(len(part.saved) + 32 for part in self.far)
-        found = filter(_is_generator, self.values.values())
-        self.generators = [getattr(each, "bit_generator", each) for each in found]
-
-    def _watch_attributes(self, path: str, value: Any, parts: list[_Part]) -> list[Any]:
-        if (live := _attributes(value)) is None:
-            return []
-        skipped = {name for base in lineage(type(value)) for name in _SCRATCH.get(base, "").split()}
-        skipped |= {
-            each.rpartition(".")[2] for each in self.ignored if each.rpartition(".")[0] == path
-        }
-        read = (lambda: {k: live[k] for k in live.keys() - skipped}) if skipped else lambda: live
-        saved = {name: each for name, each in live.items() if name not in skipped}
-        parts.append(_Part(f"{path}.", read, saved))
-        children = [(name, each) for name, each in saved.items() if "_hooks" not in name]
-        children += [("class", getattr(type(value), "__getitem__", None))]
-        return [(f"{path}.{name}", each, parts) for name, each in children]
-
-    def _watch_entries(self, path: str, value: Any, parts: list[_Part]) -> list[Any]:
-        if isinstance(value, list | tuple | dict | set) and len(value) > 64:
-            parts = self.far
-        if kinds := [kind for kind in (list, dict, set) if isinstance(value, kind)]:
-            parts.append(_Part(path, lambda: value, kinds[0](value)))
-        elif isinstance(value, Tensor) and not value.is_inference():
-            parts.append(_Part(path, partial(versions_of, [value]), versions_of([value])))
-        elif is_array(value) and value.nbytes <= 1 << 20 and value.flags.owndata:
-            self.far.append(_Part(path, value.tobytes, value.tobytes()))
-        return [(f"{path}[{key!r}]", each, parts) for key, each in _children(value)]
+            path, value, tests = queue.popleft()
+            if path in self.ignored or id(value) in seen:
+                continue
+            self.values[path] = value
+            if not isinstance(value, _CONSTANT):
+                seen.add(id(value))
+            size = _bulk_size(value)
+            tests = self.bulk if size > 64 else tests
+            if self.bulk_size + size < 1 << 22 or size <= 64:  # Copy at most about 32 MB
+                self.bulk_size += size + 8 if tests is self.bulk else 0
+                if edited := _edit_test(value):
+                    tests.append((path, edited))
+            if (attributes := _attributes(value)) is not None:
+                tests.append((path, partial(_replaced, attributes, dict(attributes))))
+            queue += [(path + step, child, tests) for step, child in _children(value)]
 
     def changes(self, items: int | None = None) -> list[str]:
         "The paths that have changed. Given a number of items, spend time in proportion to it."
-        self.credit += self.weight if items is None else 256 * items
-        parts = self.near
-        if self.credit >= self.weight:
-            self.credit, parts = 0, parts + self.far
-        return [path for part in parts if _differ(part.read(), part.saved) for path in part.where()]
+        self.items += self.bulk_size if items is None else items
+        tests = self.settings
+        if 256 * self.items >= self.bulk_size:
+            self.items, tests = 0, tests + self.bulk
+        paths = []
+        for path, test in tests:
+            if found := test():
+                paths += [path] if found is True else [f"{path}.{name}" for name in found]
+        return [path for path in paths if path not in self.ignored]
+
+    def generators(self) -> list[Any]:
+        "The random generators that the dataset holds."
+        found = filter(_is_generator, self.values.values())
+        return [getattr(each, "bit_generator", each) for each in found]
 
     def digest(self, before: str = "", changes: Iterable[str] = ("",)) -> str:
         "A name for these settings: from all of them, or from the name `before` and the changes."

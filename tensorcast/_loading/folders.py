@@ -67,7 +67,7 @@ def _job() -> object:
         return os.environ["TORCHELASTIC_RUN_ID"], os.environ.get("MASTER_PORT")
     if "SLURM_STEP_ID" in os.environ:
         return os.environ.get("SLURM_JOB_ID"), os.environ["SLURM_STEP_ID"]
-    return os.environ.get("PMIX_NAMESPACE") or os.getpgrp()
+    return os.environ.get("PMIX_NAMESPACE") or (os.getpgrp(), sys.argv[1:])
 
 # %% ../../nbs/internals/loading/51_folders.ipynb #d8e6da6d
 def _number(file: Path, label: str = "") -> float:
