@@ -57,8 +57,8 @@ bench: $(VENV)/.dev
 # Installs nothing: it runs offline, in the project's environment if there is one, or in $(PYTHON)'s.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	$(GPU_PYTHON) -m pytest -v -rs tests/test_gpu*.py
-	$(GPU_PYTHON) -m benchmarks gpu $(ARGS)
+	$(GPU_PYTHON) -m pytest -v -rs tests/test_gpu*.py; tested=$$?; \
+	$(GPU_PYTHON) -m benchmarks gpu $(ARGS) && exit $$tested
 
 export: $(VENV)/.dev
 	$(BIN)/nbdev-clean

@@ -4,8 +4,12 @@ import argparse
 import importlib
 import importlib.metadata
 import json
+import math
 import os
 import platform
+import sys
+import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +23,14 @@ GROUPS = {
         "steps",
         "ops",
         "loading",
+        "pooling",
         "amp",
         "samples",
         "collecting",
         "parallel",
         "package",
     ],
-    "gpu": ["steps", "copying", "amp"],
+    "gpu": ["copying", "steps", "amp"],
 }
 PEERS = [
     "torch",
@@ -35,15 +40,18 @@ PEERS = [
     "accelerate",
     "transformers",
     "monai",
+    "timm",
     "optree",
     "spdl",
 ]
+GPU_SECONDS = 360  # With the tests, `make gpu-check` then takes under ten minutes
 RESULTS = Path(__file__).with_name("results")
 
 
 def machine(device: torch.device) -> dict[str, Any]:
     installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
-    processor = torch.cpu.get_capabilities()["cpu_name"]
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # Only in a recent torch
+    processor = capabilities.get("cpu_name", platform.machine())
     return {
         "hardware": f"{processor}, {os.cpu_count()} cores",
         "accelerator": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
@@ -83,15 +91,25 @@ def main() -> None:
 
     file = args.out / f"{args.suite}.json"
     groups = json.loads(file.read_text())["groups"] if args.groups and file.exists() else {}
+    about, failed = machine(device), []
+    deadline = time.monotonic() + (GPU_SECONDS if args.suite == "gpu" else math.inf)
     for name in args.groups or GROUPS[args.suite]:
-        module = importlib.import_module(f"benchmarks.{name}")
         groups[name] = []
-        for row in (module.run if args.suite == "cpu" else module.run_on_accelerator)(setup):
-            print(f"{row['case']}: ran" if setup.tiny else line(row), flush=True)
-            groups[name].append(row)
-    if not setup.tiny:
-        args.out.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({**machine(device), "groups": groups}, indent=1) + "\n")
+        try:
+            module = importlib.import_module(f"benchmarks.{name}")
+            for row in (module.run if args.suite == "cpu" else module.run_on_accelerator)(setup):
+                print(f"{row['case']}: ran" if setup.tiny else line(row), flush=True)
+                groups[name].append(row)
+                if not setup.tiny:  # At once, so that a later failure loses nothing
+                    args.out.mkdir(parents=True, exist_ok=True)
+                    file.write_text(json.dumps({**about, "groups": groups}, indent=1) + "\n")
+                if time.monotonic() > deadline:
+                    sys.exit(f"Out of time in {name}. Name the remaining groups in another run.")
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

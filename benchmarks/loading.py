@@ -4,7 +4,6 @@ import ctypes
 import gc
 import io
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -107,9 +106,9 @@ def cpu_seconds() -> float:
 def costs(build: Callable[[], Iterable[Any]], batches: int) -> dict[str, float]:
     "Of one loader running alone: CPU seconds for a batch, and the most shared memory in use."
     gc.collect()
-    before, used = shutil.disk_usage("/dev/shm").used, []
+    before, used = psutil.virtual_memory().shared, []
     loader = build()
-    drain(loader, lambda b: (read_every_page(b), used.append(shutil.disk_usage("/dev/shm").used)))
+    drain(loader, lambda b: (read_every_page(b), used.append(psutil.virtual_memory().shared)))
     start, end, epochs = cpu_seconds(), time.perf_counter() + 1, 0
     while time.perf_counter() < end:  # A worker's clock ticks only a hundred times a second
         drain(loader, read_every_page)

@@ -30,42 +30,8 @@ except ModuleNotFoundError as error:
         'pip install ".[accelerate]"'
     ) from error
 
-# %% ../nbs/api/23_accelerate.ipynb #7b2d126b
-def _refuse_dispatch(accelerator: Accelerator, loader: Any) -> None:
-    streams = isinstance(loader.dataset, IterableDataset) and accelerator.num_processes > 1
-    by_default = streams and accelerator.device_placement and accelerator.dispatch_batches is None
-    if accelerator.dispatch_batches or by_default:
-        raise TensorcastError(
-            "accelerate would read this loader on one rank, and move each batch before any hook. "
-            "Set `dispatch_batches=False` in its DataLoaderConfiguration, or in the Trainer's "
-            "`accelerator_config`, so that each rank reads its own share."
-        )
-
-# %% ../nbs/api/23_accelerate.ipynb #b2e37f5b
+# %% ../nbs/api/23_accelerate.ipynb #b190197b
 T = TypeVar("T")
-
-
-def with_steps(accelerator: Accelerator, loader: Any, steps: Callable[[], Steps]) -> Any:
-    "`loader` as `accelerator` prepares it, with its batches taken through `steps()`."
-    if accelerator.distributed_type is DistributedType.XLA:
-        raise TensorcastError("XLA has a loader of its own. Call a `Transfer` on each batch.")
-    _refuse_dispatch(accelerator, loader)
-    if isinstance(loader, DataLoaderDispatcher):  # In one process, a shard is the whole too
-        loader = loader.base_dataloader
-    prepared = isinstance(loader, DataLoaderShard)
-    base = loader.base_dataloader if prepared else copy.copy(loader)
-    if prepared and kept_iterator(base) is not None:
-        raise TensorcastError(
-            "this prepared loader has already started, with its own collate function. Pass the "
-            "loader that it was prepared from."
-        )
-    # accelerate holds one batch more than the consumer does.
-    base.collate_fn = DeferringCollate(base.collate_fn, (base.prefetch_factor or 0) + 4, steps)
-    if not prepared:
-        loader = accelerator.prepare_data_loader(base, device_placement=False)
-        loader._is_accelerate_prepared = True  # Or a later `prepare` would shard it again
-    loader.device = accelerator.device  # With a device, accelerate calls each batch's `.to`
-    return loader
 
 # %% ../nbs/api/23_accelerate.ipynb #f860efa8
 def prepare_loader(
@@ -88,3 +54,39 @@ def prepare_loader(
         warn_of_second_move(Steps(transfer, device), "the model that accelerate wraps", remedy)
     result: DataLoader[T] = with_steps(accelerator, loader, partial(Steps, transfer, device))
     return result
+
+# %% ../nbs/api/23_accelerate.ipynb #7b2d126b
+def _refuse_dispatch(accelerator: Accelerator, loader: Any) -> None:
+    # In dispatch mode, the default for a stream, one rank reads and moves every batch. In a single
+    # process `with_steps` can replace that mode with no change to the batches.
+    streams = isinstance(loader.dataset, IterableDataset) and accelerator.num_processes > 1
+    by_default = streams and accelerator.device_placement and accelerator.dispatch_batches is None
+    if accelerator.dispatch_batches or by_default:
+        raise TensorcastError(
+            "accelerate would read this loader on one rank, and move each batch before any hook. "
+            "Set `dispatch_batches=False` in its DataLoaderConfiguration, or in the Trainer's "
+            "`accelerator_config`, so that each rank reads its own share."
+        )
+
+# %% ../nbs/api/23_accelerate.ipynb #b2e37f5b
+def with_steps(accelerator: Accelerator, loader: Any, steps: Callable[[], Steps]) -> Any:
+    "`loader` as `accelerator` prepares it, with its batches taken through `steps()`."
+    if accelerator.distributed_type is DistributedType.XLA:
+        raise TensorcastError("XLA has a loader of its own. Call a `Transfer` on each batch.")
+    _refuse_dispatch(accelerator, loader)
+    if isinstance(loader, DataLoaderDispatcher):  # In one process, a shard is the whole too
+        loader = loader.base_dataloader
+    prepared = isinstance(loader, DataLoaderShard)
+    base = loader.base_dataloader if prepared else copy.copy(loader)
+    if prepared and kept_iterator(base) is not None:
+        raise TensorcastError(
+            "this prepared loader has already started, with its own collate function. Pass the "
+            "loader that it was prepared from."
+        )
+    # accelerate holds one batch more than the consumer does.
+    base.collate_fn = DeferringCollate(base.collate_fn, (base.prefetch_factor or 0) + 4, steps)
+    if not prepared:
+        loader = accelerator.prepare_data_loader(base, device_placement=False)
+        loader._is_accelerate_prepared = True  # Or a later `prepare` would shard it again
+    loader.device = accelerator.device  # With a device, accelerate calls each batch's `.to`
+    return loader

@@ -236,3 +236,19 @@ def test_what_a_base_trainer_makes_is_moved_and_what_was_kept_is_not(tmp_path, m
     monkeypatch.setattr(TrainingArguments, "device", torch.device("meta"))
     batch = trainer._prepare_inputs({"lengths": torch.ones(1)})
     assert (batch["lengths"].is_cpu, batch["made"].is_meta) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [(TypeError("a bug"), "a bug"), (StopIteration(), "a hook raised Stop")]
+)
+def test_accelerate_does_not_misread_a_hooks_error(error, message):
+    calls = []
+
+    class Failing(Transfer):
+        def on_after_batch_transfer(self, batch):
+            calls.append(batch)
+            raise error
+
+    with pytest.raises((TypeError, TensorcastError), match=message):
+        list(prepare_loader(Accelerator(cpu=True), DataLoader([1]), Failing()))
+    assert len(calls) == 1

@@ -156,3 +156,18 @@ def test_the_notebooks_are_clean(tmp_path):
     subprocess.run([Path(sys.executable).with_name("nbdev-clean")], cwd=tmp_path, check=True)
     for cleaned in tmp_path.rglob("*.ipynb"):
         assert cleaned.read_bytes() == (ROOT / cleaned.relative_to(tmp_path)).read_bytes(), cleaned
+
+
+@pytest.mark.slow
+def test_the_gpu_checks_need_none_of_the_frameworks():
+    program = """
+import sys, pytest, runpy
+sys.modules.update(dict.fromkeys("lightning pytorch_lightning fastai fastcore nbdev lmdb".split()))
+assert pytest.main(["--collect-only", "-q", *sys.argv[1:]]) == 0
+sys.argv[1:] = ["gpu", "copying", "--tiny"]
+runpy.run_module("benchmarks", run_name="__main__")
+"""
+    command = [sys.executable, "-c", program, *ROOT.glob("tests/test_gpu*.py")]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "an epoch of ResNet-18: ran" in result.stdout

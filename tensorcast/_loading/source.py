@@ -12,8 +12,6 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from .._base.foreign import inside_fabric
 from tensorcast._base.torch_private import (
     PROGRESS,
