@@ -8,8 +8,10 @@ __all__ = ['collate']
 # %% ../nbs/api/10_collation.ipynb #b5a17141
 from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
+from functools import partial
 from numbers import Number
 from operator import itemgetter
+from types import NoneType
 from typing import Any
 
 import torch
@@ -20,15 +22,15 @@ from ._base.foreign import is_array
 from ._base.torch_private import has_collate_rule
 from ._batch.globs import Place
 from ._batch.kinds import kind_of
-from ._batch.libraries import ENCODINGS
+from ._batch.libraries import ENCODINGS, Indexed
 from ._batch.objects import DICT, INLINE, TENSOR, Kind
 from ._batch.outline import outline, reordered
-from ._batch.patterns import Pad, Pattern, Patterns, padding, value_at
+from ._batch.patterns import Fill, Pad, Pattern, Patterns, Side, padding
 from ._batch.subclasses import COORDINATES
 from ._batch.walk import MAX_DEPTH, extend
 from ._samples.candidates import anchored
 from ._samples.joining import Joiner
-from ._samples.rows import equal
+from ._samples.rows import check_side, equal
 from ._samples.stacking import RaggedError, UnlikeError, stack_data, stack_tensors
 from .errors import TensorcastError, locate, refusal
 
@@ -37,6 +39,8 @@ def collate(
     items: Iterable[Any],  # The samples of one batch, all with the same structure
     *,
     pad: Pad = None,  # One value to pad every field with, or a mapping from patterns to values
+    padding_side: Side = None,  # "left" or "right". By default the right
+    pad_to_multiple_of: int | None = None,  # Round the lengths of padded fields up to this
     samples: Pattern = (),  # Patterns for the fields that stay lists of samples
     shared: Pattern = (),  # Patterns for the fields that are equal in all samples, and kept once
 ) -> Any:
@@ -45,10 +49,12 @@ def collate(
         items = [] if isinstance(items, str | Mapping) else list(items)
     if type(items) is not list or not items:
         raise TensorcastError("`items` must be a list of one or more samples.")
-    patterns, fill = padding(pad, samples, shared)
+    patterns, fill = padding(pad, padding_side, pad_to_multiple_of, samples, shared)
     patterns.check(items[0])
     try:
-        return _Collator(patterns).column(items, patterns.place_of(items[0]), fill, 0)
+        return _Collator(patterns, pad is not None).column(
+            items, patterns.place_of(items[0]), fill, 0
+        )
     except UnlikeError as error:
         name = anchored(error.path)
         keep = f"Pad it with `pad={{{name}: 0}}`, or keep" if type(error) is RaggedError else "Keep"
@@ -56,12 +62,15 @@ def collate(
         raise refusal(error.path, message) from None
 
 # %% ../nbs/api/10_collation.ipynb #4de21e0b
-def _is_numbers(value: Any, depth: int = 4) -> bool:
-    "Whether this is a list of numbers, or of such lists."
+def _is_list_of(classes: Any, value: Any, depth: int = 4) -> bool:
+    "Whether this is a list of instances of `classes`, or of such lists."
     if type(value) not in (list, tuple) or not depth:
         return False
-    flat = all(isinstance(each, Number) for each in value)
-    return flat or all(_is_numbers(each, depth - 1) for each in value)
+    flat = all(isinstance(each, classes) for each in value)
+    return flat or all(_is_list_of(classes, each, depth - 1) for each in value)
+
+
+_is_numbers, _is_words = partial(_is_list_of, Number), partial(_is_list_of, (str, bytes, NoneType))
 
 # %% ../nbs/api/10_collation.ipynb #e2e069e0
 def _as_tensor(numbers: Any) -> Tensor:
@@ -98,17 +107,17 @@ def _attribute(key: Any, column: list[Any]) -> list[Any]:
 class _Collator:
     "Goes down all the samples side by side. A column is what they all have at one path."
 
-    def __init__(self, patterns: Patterns) -> None:
-        self.patterns = patterns
+    def __init__(self, patterns: Patterns, pads: bool) -> None:
+        self.patterns, self.pads = patterns, pads
 
-    def column(self, values: Sequence[Any], place: Place | None, fill: Any, depth: int) -> Any:
+    def column(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Any:
         if place is not None and place.matches:
             names = {match.argument for match in place.matches}
             if {"samples", "shared"} <= names:
                 raise TensorcastError("both `samples` and `shared` match this. Narrow one.")
             if "samples" in names or "shared" in names:
                 return list(values) if "samples" in names else Joiner().shared(list(values))
-            fill = value_at(place, self.patterns, "pad", fill)
+            fill = fill.at(place, self.patterns)
         first, cls = values[0], type(values[0])
         if cls is dict and depth < MAX_DEPTH:
             keys, columns = _columns(values, DICT)
@@ -129,25 +138,35 @@ class _Collator:
             return stack_tensors(tensors, fill)
         # A tuple holds a sample's fields, unless a pattern names it.
         is_row = cls is list or (place is not None and place.matches)
-        if fill is not None and is_row and all(map(_is_numbers, values)):
+        if fill.value is not None and is_row and all(map(_is_numbers, values)):
             return stack_data([*map(_as_tensor, values)], fill)
+        if self.pads and is_row and all(map(_is_words, values)):
+            return list(values)
+        gaps = cls is list and depth and fill.value is not None
+        if gaps and all(_is_list_of((Number, NoneType), each) for each in values):
+            raise UnlikeError("the samples' lists have None among their numbers here.")
         return self.other(values, place, fill, depth)
 
-    def children(self, keys: Any, columns: Any, place: Place | None, fill: Any, depth: int) -> Any:
+    def children(self, keys: Any, columns: Any, place: Place | None, fill: Fill, depth: int) -> Any:
         results: list[Any] = []
         try:
             for key, column in zip(keys, columns):  # noqa: B905
                 inner = None if place is None else place.child(key, column[0])
                 results.append(self.column(column, inner, fill, depth + 1))
+                if self.pads:
+                    check_side(key, column, results[-1], fill)
         except Exception as error:
-            locate(error, extend((), keys[len(results)]))
+            locate(error, extend((), key))
             raise
         return results
 
-    def other(self, values: Sequence[Any], place: Place | None, fill: Any, depth: int) -> Any:
+    def other(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Any:
         first, kind = values[0], kind_of(type(values[0]))
         kind = kind.without_cached or kind  # One sample's cached value would be wrong for the batch
         if type(first) not in (dict, list, tuple):
+            if isinstance(kind, Indexed) and self.pads:
+                fields = self.column([*map(kind.fields, values)], place, fill, depth)
+                return kind.around(list(values), fields, stacked=True)
             if not kind.opens or has_collate_rule(first):
                 return _by_torch(values)
             if kind.stack is not None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Collector']
 
-# %% ../nbs/api/13_collector.ipynb #79bd72f3
+# %% ../nbs/api/13_collector.ipynb #ab9d3ee0
 from collections.abc import Iterable, Mapping, Set, Sized
 from contextlib import suppress
 from functools import partial
@@ -16,7 +16,7 @@ import torch
 from torch import distributed
 
 from ._base.arguments import as_count, as_python
-from ._batch.patterns import Pad, Pattern, Patterns, padding
+from ._batch.patterns import Pad, Pattern, Patterns, Side, padding
 from ._batch.walk import Path, Rule, Walk, unchanged
 from ._collect.collate_order import reorders
 from ._collect.epochs import EpochJoiner, positions_by_id, read_epoch, varying_scalar
@@ -53,10 +53,11 @@ class _Order(NamedTuple):
     dealing: tuple[int, int] | None = None  # For a stream that accelerate deals out
     total: int = 0  # The dataset's length, if the ids are replayed
 
-# %% ../nbs/api/13_collector.ipynb #af4f8368
+# %% ../nbs/api/13_collector.ipynb #28204a7f
 class Collector:
     "Collects a model's outputs over an epoch, on one rank or several."
 
+    padding_side: Side = None  # The pickles of 0.1.0 lack it
     _reordered: bool | None = None  # Whether the collate function reorders, once that was tried
     _gpu: int | None = None  # The one that the outputs came from
 
@@ -65,16 +66,17 @@ class Collector:
         loader: Iterable[Any] | None = None,  # The one that you iterate, for order and sizes
         *,
         pad: Pad = None,  # Pad outputs of different lengths with this value, or by patterns
+        padding_side: Side = None,  # "left" or "right". By default the right
         mean: Pattern = (),  # Patterns for the scalars to average, such as `"loss"`
         spec: BatchSpec | None = None,  # Where the samples are in an output, if it is ambiguous
         group: "distributed.ProcessGroup | None" = None,  # Its ranks; by default, all
     ) -> None:
         if isinstance(loader, str | Mapping) or not isinstance(loader, Iterable | None):
             raise TensorcastError(f"`loader` must be a loader, not a {type(loader).__name__}.")
-        padding(pad)
+        padding(pad, padding_side)
         if spec is not None:
             layout_of(spec)
-        self.pad, self.spec = pad, spec
+        self.pad, self.padding_side, self.spec = pad, padding_side, spec
         self._loader, self._mean, self._group = loader, Patterns(mean=mean), group
         self.reset()
 
@@ -127,7 +129,7 @@ class Collector:
         join = self._gathered(to)
 
         def joined() -> Any:
-            return join(self.spec, self.pad) if to in (None, ranks.own) else None
+            return join(self.spec, self.pad, self.padding_side) if to in (None, ranks.own) else None
 
         return ranks.together(joined, lambda result: None)[0]
 
@@ -267,7 +269,7 @@ def _read(parts: list[_Part], spec: BatchSpec | None) -> Guess:
 
 # %% ../nbs/api/13_collector.ipynb #2dbb16b3
 def _joined(
-    by_rank: list[list[_Part]], orders: list[_Order], spec: BatchSpec | None, pad: Pad
+    by_rank: list[list[_Part]], orders: list[_Order], spec: BatchSpec | None, pad: Pad, side: Side
 ) -> Any:
     "The outputs of all ranks as one."
     parts, guess, picks = _in_order(by_rank, orders, spec)
@@ -275,7 +277,7 @@ def _joined(
         picks = None
     if len(parts) > 1 or picks is not None:
         guess.warn()
-    outputs, (patterns, fill) = [part.output for part in parts], padding(pad)
+    outputs, (patterns, fill) = [part.output for part in parts], padding(pad, side)
     joiner = EpochJoiner(patterns, outputs, guess.size or (), picks)
     result = joiner.join(guess.layout, outputs, fill)
     if joiner.means < max(part.means for part in parts):

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from ._base.arguments import DeviceLike, as_count
-from ._batch.patterns import Pad, Pattern, patterns_of
+from ._batch.patterns import Pad, Pattern, Side, patterns_of
 from tensorcast._convert.hooks import (
     AFTER,
     BEFORE,
@@ -311,11 +311,12 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
         self,
         *,
         pad: Pad = None,  # Pad outputs of different lengths with this value, or by patterns
+        padding_side: Side = None,  # "left" or "right". By default the right
         mean: Pattern = (),  # Patterns for the scalars to average, such as `"loss"`
         spec: BatchSpec | None = None,  # Where the samples are in an output, if it is ambiguous
     ) -> None:
-        Collector(pad=pad, mean=mean, spec=spec)  # It checks them
-        self.pad, self.mean, self.spec = pad, mean, spec
+        Collector(pad=pad, padding_side=padding_side, mean=mean, spec=spec)  # It checks them
+        self.pad, self.padding_side, self.mean, self.spec = pad, padding_side, mean, spec
         self._collectors: list[Collector] = []
         self._joins: list[Any] = []
         # Ranks that Lightning spawns or forks have copies of this object, and answer in a file.
@@ -367,7 +368,7 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
                 f"{dataloader_idx}. Put this callback in the Trainer's `callbacks`, and call "
                 "`trainer.predict`."
             )
-        return joins[dataloader_idx](self.spec, self.pad)
+        return joins[dataloader_idx](self.spec, self.pad, self.padding_side)
 
 # %% ../nbs/api/22_lightning.ipynb #d50c3ddb
 def _remove(folder: Path, owner: int) -> None:

@@ -20,10 +20,11 @@ from ._batch.patterns import Pattern, as_patterns, patterns_of
 from ._batch.subclasses import on_data
 from ._batch.walk import Path
 from ._convert.hooks import Steps
-from ._parallel.outputs import OutputGuesser, OutputJoiner, state_sizes
+from ._parallel.outputs import OutputGuesser, OutputJoiner, is_cache, state_sizes
 from ._parallel.replicas import Updates, replicate, run_in_threads
 from ._samples.cutting import Cutter
 from ._samples.guessing import Guess, Guesser, Memory
+from ._samples.layouts import OWN
 from ._samples.sizes import check_sizes, even_sizes, layout_of
 from .errors import TensorcastError, warn
 from .spec import BatchSpec
@@ -56,6 +57,10 @@ class _Call:
                 f"{type(batch).__name__}. Return them in the form that it was given."
             )
         return args, kwargs
+
+    def caches(self, batch: Any) -> list[Any]:
+        args, kwargs = self.arguments(batch)
+        return [*filter(is_cache, (*args, *kwargs.values()))]
 
 # %% ../nbs/api/15_parallel.ipynb #25cc1d06
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -153,12 +158,16 @@ class DataParallel(nn.DataParallel[nn.Module]):
         found.warn(size_only=len(sizes) < 2)
         devices = self.devices[: len(sizes)]
         shards = Cutter(call.batch, sizes).parts(found.layout, call.batch)
+        columns = zip(*map(call.caches, [call.batch, *shards]), strict=True)
+        caches = [(cache, parts) for cache, *parts in columns if parts[0] is not cache]
         replicas = replicate(self.module, devices)
         updates = Updates(self.module, replicas[0])
 
         def work(index: int) -> Any:
             # Views of one tensor share a version counter, so those that do not move are copied.
             device = devices[index]
+            for _, parts in caches:
+                vars(parts[index]).update(vars(to_device(parts[index], device)))
             shard = map_tensors(
                 lambda x: on_data(Tensor.clone, x) if x.device == device else x, shards[index]
             )
@@ -166,6 +175,8 @@ class DataParallel(nn.DataParallel[nn.Module]):
 
         outputs = run_in_threads(work, devices, {x.device for _, x in named_tensors(call.batch)})
         updates.keep_buffers()
+        for cache, parts in caches:
+            vars(cache).update(vars(OutputJoiner().join(OWN, to_device(parts, devices[0]))))
         for name in sorted(set(updates.lost()) - self._warned):
             self._warned.add(name)
             warn(

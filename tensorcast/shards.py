@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from ._base.arguments import as_count, as_dim, as_index, as_sizes
-from ._batch.patterns import Pad, Pattern, padding, patterns_of
+from ._batch.patterns import Pad, Pattern, Side, padding, patterns_of
 from ._samples.cutting import Cutter, Picker
 from ._samples.guessing import Guess, Guesser
 from ._samples.joining import Joiner
@@ -107,6 +107,7 @@ def concat(
     *,
     spec: BatchSpec | None = None,  # Where the samples are, in place of `like`, `dim` and patterns
     pad: Pad = None,  # Padding for unequal lengths: one value, or patterns mapped to values
+    padding_side: Side = None,  # "left" or "right". By default the right
     like: Any = None,  # A batch of the same structure. The parts are read as it is
     sizes: Sequence[int] | None = None,  # The number of samples in each part
     dim: int = 0,  # The dimension of tensors and arrays that runs over samples
@@ -119,7 +120,7 @@ def concat(
     if not listed or not (parts := list(parts)):
         raise TensorcastError("`parts` must be a list of one or more batches.")
     known, said = as_sizes(sizes, len(parts)), (shared, samples, fields)
-    patterns, fill = padding(pad)
+    patterns, fill = padding(pad, padding_side)
     if spec is not None:
         if like is not None:
             raise TensorcastError("pass `spec` or `like`, not both.")

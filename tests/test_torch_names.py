@@ -27,7 +27,7 @@ FOREIGN = {
     "objects": "_attrs_cached_hash",
     "libraries": "_batch _cache _consolidated _device _is_locked _is_memmap _is_non_tensor "
     "_is_shared _is_tensorclass _key _last_op _locked_schema _memmap_prefix _non_tensordict "
-    "_tensordict _encodings",
+    "_tensordict _encodings _quantized_keys",
     "foreign": "_dataloader _FabricDataLoader",
     "source": "_num_iter_calls",
     "frameworks": "_accelerator_connector _active_loop _combined_loader _IndexBatchSamplerWrapper",

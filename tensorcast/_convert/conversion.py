@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from .._batch.globs import Place
+from .._batch.libraries import KVCache
 from .._batch.objects import Kind, get_attributes, set_attributes
 from .._batch.outline import outline, structural_copy
 from .._batch.patterns import Patterns, matches_in
@@ -274,6 +275,8 @@ class Conversion(Rule):
         return result
 
     def handle(self, obj: Any, kind: Kind, place: Place | None) -> Any:
+        if isinstance(kind, KVCache) and self.options.device is not None:
+            return kind.moved(obj, self.options.device, self.non_blocking)
         if not kind.own_to or self.options.device is None or obj is _moving.get():
             return NOT_HANDLED
         if place is not None:

@@ -10,10 +10,10 @@ __all__ = ['Size', 'Mode', 'ASK_COLLATE', 'sort_of', 'Candidates', 'is_indivisib
 from collections.abc import Sequence, Set
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from .._base.foreign import is_array
+from .._base.foreign import is_array, lineage
 from .._batch.globs import Place
 from .._batch.libraries import Indexed
-from .._batch.objects import INLINE, SEQUENCE, TENSOR
+from .._batch.objects import INLINE, SEQUENCE, TENSOR, Leaf
 from .._batch.outline import Node, aligned, outline, refuse_cycle, reordered
 from .._batch.patterns import Patterns, value_at
 from .._batch.walk import Path, extend
@@ -43,6 +43,7 @@ class Candidates:
     conflict: Exception | None = None  # Why no size fits, or none as fields
     children: Sequence["Candidates"] = ()
     described = False  # `dims` or `counts` names this or something in it
+    layers = False  # A tuple in which Hugging Face's models put an entry for each layer or step
     by_default = False  # An outermost sequence that is taken as fields, and could be samples
 
     def __init__(self, nodes: tuple[Node, ...], path: Path, root: bool, named: bool) -> None:
@@ -139,6 +140,8 @@ def _fit_leaf(here: Candidates, dim: int) -> str | None:
         if dim and isinstance(kind, Indexed):
             return f"a {cls.__name__} is cut along dim 0 only."
         here.holds(OWN, size)
+    elif kind.leaf is Leaf.CACHE:  # An empty one fits any size
+        here.layout, here.mode = OWN, "samples"
     elif is_indivisible(first):
         return f"a {cls.__name__} cannot be cut into samples."
     elif first.value is None or (first.opened and not any(here.lengths)):
@@ -166,12 +169,16 @@ def _common_sizes(here: Candidates, remedy: str | None) -> set[Size] | None:
     return sizes
 
 # %% ../../nbs/internals/samples/32_candidates.ipynb #4bd38515
+_BY_LAYER = ("hidden_states", "attentions", "past_key_values")
+
+
 class Said(NamedTuple):
     place: Place | None
     dim: int
     mode: Mode | None = None
     counts: Any = None
     guide: Candidates | None = None  # The same place in the settled `like` of `concat`
+    layers: bool = False
 
 # %% ../../nbs/internals/samples/32_candidates.ipynb #624fe02d
 class CandidateFinder:
@@ -248,9 +255,11 @@ class CandidateFinder:
             self.reject(here, cause, "samples", "this is a sequence of samples")
             return set()
         children = here.children = []
+        is_output = INLINE in keys and "transformers.ModelOutput" in lineage(type(here.first.value))
         for key, column, guide in zip(keys, zip(*rows, strict=True), guides, strict=True):
             place = None if said.place is None else said.place.child(key, column[0].value)
-            inner = Said(place, said.dim, said.mode, said.counts, guide)
+            layers = said.layers or is_output or (type(key) is str and key.endswith(_BY_LAYER))
+            inner = Said(place, said.dim, said.mode, said.counts, guide, layers)
             root = here.root and key is INLINE
             children.append(self.visit(column, extend(here.path, key), inner, root))
         here.described = any(child.described for child in children)
@@ -260,6 +269,7 @@ class CandidateFinder:
         asked = said.mode or (said.guide and said.guide.mode)
         if asked == "samples" or (not asked and all(node.scalars for node in here.nodes)):
             return here.holds(ENTRIES, here.lengths)
+        here.layers = said.layers and type(here.first.value) is tuple
         as_fields = here.as_fields = self.fit_fields(here, said._replace(mode=None))
         if asked or here.described or not here.could_be_samples():
             here.mode, here.sizes = "fields", as_fields

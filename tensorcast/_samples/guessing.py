@@ -52,6 +52,23 @@ def _looks_time_major(x: Any) -> bool:
         return False
     return bool(0 < x.stride(0) < x.stride(1))
 
+# %% ../../nbs/internals/samples/33_guessing.ipynb #d771c453
+_IMAGE_COUNTS = {"num_images", "image_grid_thw", "video_grid_thw"}
+_BY_IMAGE = ("pixel_values", "pixel_values_videos", "grid_thw", "image_sizes")
+
+
+def _image_doubts(here: Candidates) -> list[Doubt]:
+    question = (
+        "a vision-language batch may have any number of rows here for each sample. Say how many "
+        'with `BatchSpec.from_batch(batch, counts={{{0}: lambda batch: batch["num_images"], ...}})`'
+        ", or pass it `dims={{{0}: 0}}` if there is always one."
+    )
+    return [
+        Doubt(field.path, question.format(anchored(field.path)), "one row for each sample")
+        for key, field in zip(here.first.keys, here.children, strict=True)
+        if str(key).endswith(_BY_IMAGE) and isinstance(field.layout, Rows) and not field.described
+    ]
+
 # %% ../../nbs/internals/samples/33_guessing.ipynb #dcf3e28f
 def _undecided(here: Candidates, seen: set[Candidates]) -> list[Candidates]:
     "The outermost sequences that could be either. What is inside matters only if they are fields."
@@ -120,7 +137,8 @@ class Guesser(candidates.CandidateFinder):
     def settle(self, here: Candidates, size: Size, leaders: list[Candidates]) -> Layout:
         if here not in self.layouts:
             if here.mode is None and here.sizes:
-                here.mode = self.choose_mode(here, size, leaders)
+                by_layer = here.layers and size in (here.as_fields or ())
+                here.mode = "fields" if by_layer else self.choose_mode(here, size, leaders)
             if here.mode is None or (here.mode == "fields" and not here.children):
                 raise copy(here.conflict) or AssertionError
             fields = here.mode == "fields"
@@ -141,6 +159,8 @@ class Guesser(candidates.CandidateFinder):
                 if may_be and each.lengths == size and each.sorts() == {"mapping"}:
                     leaders = [*leaders, each]
         children = [self.settle(child, size, leaders) for child in here.children]
+        if len(here.children) > 1 and not _IMAGE_COUNTS.isdisjoint(here.first.keys):
+            self.doubts += _image_doubts(here)
         return Fields(zip(here.first.keys, children, strict=True))
 
     def leaf(self, here: Candidates, size: Size) -> Layout:

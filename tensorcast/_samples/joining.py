@@ -9,18 +9,20 @@ __all__ = ['Joiner']
 from collections import deque
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._batch.globs import Place
 from .._batch.kinds import kind_of
+from .._batch.libraries import Indexed, KVCache
 from .._batch.outline import outline, reordered
-from .._batch.patterns import Patterns, value_at
+from .._batch.patterns import NO_FILL, Fill, Patterns
 from .._batch.subclasses import strip
 from .._batch.walk import extend
 from .cutting import own_rule
-from .layouts import Entries, Fields, Flat, Layout, Rows
-from .metadata import with_joined_metadata
-from .rows import equal, join_rows
+from .layouts import OWN, Entries, Fields, Flat, Layout, Rows
+from .metadata import refuse_untracked_padding, with_joined_metadata
+from .rows import check_side, equal, join_rows
 from ..errors import TensorcastError, call_at
 
 # %% ../../nbs/internals/samples/37_joining.ipynb #ffb25188
@@ -28,18 +30,18 @@ class Joiner:
     def __init__(self, pad: Patterns | None = None) -> None:
         self.pad, self.done = pad or Patterns(), dict[Any, Any]()
 
-    def join(self, layout: Layout, parts: list[Any], fill: Any = None) -> Any:
+    def join(self, layout: Layout, parts: list[Any], fill: Fill = NO_FILL) -> Any:
         return self.visit(layout, parts, self.pad.place_of(parts[0]), fill)
 
-    def visit(self, layout: Layout, values: list[Any], place: Place | None, fill: Any) -> Any:
-        fill = value_at(place, self.pad, "pad", fill)
+    def visit(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Any:
+        fill = fill.at(place, self.pad)
         layout = layout.inner if isinstance(layout, Flat) else layout
         key = (id(layout), place) if isinstance(layout, Fields) else layout, fill, *map(id, values)
         if key not in self.done:
             self.done[key] = self.combine(layout, values, place, fill), values
         return self.done[key][0]
 
-    def combine(self, layout: Layout, values: list[Any], place: Place | None, fill: Any) -> Any:
+    def combine(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Any:
         first, missing = values[0], [value is None for value in values]
         if all(missing):
             return None
@@ -49,19 +51,33 @@ class Joiner:
             types = ", ".join(dict.fromkeys(type(value).__name__ for value in values))
             raise TensorcastError(f"the parts have different types here: {types}.")
         if isinstance(layout, Rows):
-            return self.rows(values, layout.dim, fill)
+            whole = self.rows(values, layout.dim, fill)
+            refuse_untracked_padding(values, whole, layout.dim, fill)
+            return whole
         if isinstance(layout, Entries):
             return type(first)(entry for value in values for entry in value)
         if isinstance(layout, Fields):
             return self.fields(layout, values, place, fill)
-        return own_rule(kind_of(type(first)), "join", first)(values)
+        return self.own(values, place, fill)
 
-    def rows(self, values: list[Any], dim: int, fill: Any) -> Any:
+    def own(self, values: list[Any], place: Place | None, fill: Fill) -> Any:
+        kind = kind_of(type(values[0]))
+        if isinstance(kind, KVCache):  # Only keys and values stay valid when they are padded
+            fills = {"keys": fill, "values": fill}
+            return kind.combine(values, lambda name, x: join_rows(x, 0, fills.get(name, NO_FILL)))
+        if isinstance(kind, Indexed) and (fill.value is not None or place is not None):
+            parts = [*map(kind.fields, values)]
+            inner = {k: Rows(0, x.ndim) if torch.is_tensor(x) else OWN for k, x in parts[0].items()}
+            fields = Joiner(self.pad).fields(Fields(inner), parts, place, fill)
+            return kind.around(values, fields, stacked=False)
+        return own_rule(kind, "join", values[0])(values)
+
+    def rows(self, values: list[Any], dim: int, fill: Fill) -> Any:
         if not isinstance(values[0], Tensor):
             return join_rows(values, dim, fill)
         return with_joined_metadata(join_rows([*map(strip, values)], dim, fill), values, dim)
 
-    def fields(self, layout: Fields, values: list[Any], place: Place | None, fill: Any) -> Any:
+    def fields(self, layout: Fields, values: list[Any], place: Place | None, fill: Fill) -> Any:
         kind, own, old, layouts = layout.open(values[0])
         keys, children = list(own), []
         rows: list[Any] = [reordered(*layout.open(value)[1:3], keys) for value in values[1:]]
@@ -71,6 +87,8 @@ class Joiner:
         for key, inner, column in zip(keys, layouts, columns, strict=True):
             below = None if place is None else place.child(key, column[0])
             children.append(call_at(extend((), key), self.visit, inner, list(column), below, fill))
+            if isinstance(inner, Rows) and not inner.dim:
+                check_side(key, column, children[-1], fill)
         if all(a is b for a, b in zip(old, children, strict=True)):
             return values[0]
         result = kind.rebuild(values[0], children)

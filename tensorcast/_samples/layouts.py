@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._base.foreign import is_array
 from .._batch.kinds import SCALARS, kind_of
-from .._batch.objects import DICT, INLINE, SEQUENCE, Kind
+from .._batch.objects import DICT, INLINE, SEQUENCE, Kind, Leaf
 from .._batch.walk import extend
 from ..errors import TensorcastError, locate
 
@@ -66,7 +66,9 @@ class Unseen(Layout):
         if isinstance(value, Tensor) or is_array(value):
             if value.ndim and 0 not in value.shape:
                 raise self.misfit(value)
-        elif (kind := kind_of(type(value))).opens and id(value) not in seen:
+        elif (kind := kind_of(type(value))).leaf is Leaf.CACHE:
+            raise self.misfit(value)
+        elif kind.opens and id(value) not in seen:
             seen[id(value)] = value
             children = kind.flatten(value)[1]
             if kind is SEQUENCE and children:
@@ -110,9 +112,9 @@ ENTRIES = Entries()
 
 # %% ../../nbs/internals/samples/31_layouts.ipynb #28fda74e
 class Own(Layout):
-    def count(self, value: Any, batch: Any, seen: dict[Any, Any]) -> int:
+    def count(self, value: Any, batch: Any, seen: dict[Any, Any]) -> int | None:
         kind = kind_of(type(value))
-        if kind.size is None or (size := kind.size(value)) is None:
+        if kind.size is None or ((size := kind.size(value)) is None and kind.opens):
             raise self.misfit(value)
         return size
 
