@@ -946,8 +946,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'tensorcast/_loading/frameworks.py'),
                                                 'tensorcast._loading.frameworks._is_unsharded': ( 'internals/loading/frameworks.html#_is_unsharded',
                                                                                                   'tensorcast/_loading/frameworks.py'),
-                                                'tensorcast._loading.frameworks._samplers_of': ( 'internals/loading/frameworks.html#_samplers_of',
-                                                                                                 'tensorcast/_loading/frameworks.py'),
                                                 'tensorcast._loading.frameworks.batch_limits': ( 'internals/loading/frameworks.html#batch_limits',
                                                                                                  'tensorcast/_loading/frameworks.py'),
                                                 'tensorcast._loading.frameworks.is_combined': ( 'internals/loading/frameworks.html#is_combined',

@@ -129,7 +129,7 @@ class _Replacement(StockCastToTensor):  # type: ignore[misc]
         self.__dict__.update(learn=None, _displaced=[], _removed=True)
         learn.add_cbs(displaced)
 
-# %% ../nbs/api/21_fastai.ipynb #f5165c70
+# %% ../nbs/api/21_fastai.ipynb #78094efd
 class CastToTensor(_Replacement):
     "Take a Learner's batches through a `Transfer`, with the cast right before `MixedPrecision`."
 
@@ -174,7 +174,9 @@ class CastToTensor(_Replacement):
                 "so `keep_device` and `on_before_batch_transfer` come too late. Use a torch "
                 "DataLoader, or set `device = None` on each of fastai's."
             )
-        batch = steps.after(steps.move(steps.before(batch)))
+        batch, move = steps.before(batch), type(self.learn)._set_device
+        stock = move.__globals__["__name__"] == "fastai.learner"  # Not overridden or patched
+        batch = steps.after(steps.move(batch) if stock else move(self.learn, batch))
         _check_placement(self.learn, batch)
         return batch
 

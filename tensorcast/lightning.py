@@ -303,7 +303,7 @@ class TransferPrecision(HalfPrecision, StandaloneHalfPrecision):  # type: ignore
         "Cast the floats of any batch, unless the transfer's last step will."
         return data if self._deferred else to_dtype(data, self.transfer_dtype)
 
-# %% ../nbs/api/22_lightning.ipynb #b0988aba
+# %% ../nbs/api/22_lightning.ipynb #0340e71b
 class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
     "A callback that collects what `predict_step` returns, as a `Collector` does."
 
@@ -324,13 +324,11 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
         weakref.finalize(self, _remove, self._file.parent, os.getpid())
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        "Forget the last predictions."
-        if stage == "predict":
+        if stage == "predict":  # Forget the last predictions
             self._joins = []
             self._file.unlink(missing_ok=True)
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        "Make a collector for each loader."
         loaders = trainer.predict_loop._combined_loader.flattened
         options = {"pad": self.pad, "mean": self.mean, "spec": self.spec}
         self._collectors = [Collector(loader, **options) for loader in loaders]
@@ -344,11 +342,9 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        "Keep the batch's outputs."
         self._collectors[dataloader_idx].add(outputs)
 
     def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        "Gather from all ranks."
         self._joins, self._collectors = [each._gathered(None) for each in self._collectors], []
         forked = type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
         if forked and trainer.local_rank == 0:

@@ -246,3 +246,14 @@ import tensorcast.fastai
 assert state() == before
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_learners_own_move_is_not_skipped():
+    class Zeroing(vision.Learner):
+        def _set_device(self, batch):
+            return super()._set_device((0 * batch[0], batch[1]))
+
+    loader = DataLoader([(torch.ones(3), torch.ones(1))] * 2, 2)
+    dls, model = vision.DataLoaders(loader, loader), nn.Linear(3, 1, bias=False)
+    learn = Zeroing(dls, model, nn.MSELoss(), cbs=CastToTensor())
+    assert learn.validate() == [1]

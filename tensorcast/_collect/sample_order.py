@@ -84,12 +84,9 @@ def _batches(sampler: Any, alone: bool) -> Any:
     if name.endswith("lightning._IndexBatchSamplerWrapper"):
         if alone:
             return sampler.seen_batch_indices
-        unsharded = isinstance(getattr(sampler, "sampler", 0), SequentialSampler | RandomSampler)
-        return (
-            None
-            if unsharded
-            else _batches(sampler._batch_sampler, False) or _batches(sampler, True)
-        )
+        if isinstance(getattr(sampler, "sampler", None), SequentialSampler | RandomSampler):
+            return None
+        return _batches(sampler._batch_sampler, False) or sampler.seen_batch_indices
     if name not in ("torch.BatchSampler", "torchdata.BatchSampler"):
         return None
     indices = _indices(sampler.sampler, alone)

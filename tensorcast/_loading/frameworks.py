@@ -10,7 +10,7 @@ __all__ = ['warn_of_stripping', 'is_fastais', 'is_combined', 'AfterBatch', 'runn
 import copy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, distributed
@@ -106,36 +106,30 @@ def recording_copy(loader: Any, trainer: Any) -> Any:
     )
     return result
 
-# %% ../../nbs/internals/loading/48_frameworks.ipynb #a2379a71
-def _samplers_of(loader: Any) -> Iterator[Any]:
-    "The loader's batch sampler or sampler, and each one inside that, but for torch's batching."
-    sampler = loader
-    for _ in range(8):  # A sampler may refer to itself
-        inner = getattr(sampler, "batch_sampler", None)
-        sampler = getattr(sampler, "sampler", None) if inner is None else inner
-        if sampler is None:
-            return
-        if lineage(type(sampler))[0] not in ("torch.BatchSampler", "torchdata.BatchSampler"):
-            yield sampler
-
-# %% ../../nbs/internals/loading/48_frameworks.ipynb #5a405368
-def _is_unsharded(loader: Any, trainer: Any, given: bool) -> bool:
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+# %% ../../nbs/internals/loading/48_frameworks.ipynb #6dd53328
+def _is_unsharded(loader: Any, given_to_trainer: bool) -> bool:
+    prepared = any(name.startswith("accelerate.") for name in lineage(type(loader)))
+    if (
+        prepared
+        or not isinstance(loader, DataLoader)
+        or isinstance(loader.dataset, IterableDataset)
+    ):
         return False
-    if any(name.startswith("accelerate.") for name in lineage(type(loader))):
-        return False
-    if trainer and not trainer._accelerator_connector.use_distributed_sampler:
-        return False
-    if not given:
-        plain = ("torch.SequentialSampler", "torch.RandomSampler", "torchdata.RandomSampler")
-        return lineage(type(next(_samplers_of(loader))))[0] in plain
-    ranked = ("rank", "num_replicas", "world_size")
-    return not any(hasattr(sampler, name) for sampler in _samplers_of(loader) for name in ranked)
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if lineage(type(sampler))[0] in ("torch.BatchSampler", "torchdata.BatchSampler"):
+        sampler = sampler.sampler
+    if given_to_trainer:
+        both, ranked = (sampler, getattr(sampler, "sampler", None)), "rank num_replicas world_size"
+        return not any(hasattr(each, name) for each in both for name in ranked.split())
+    plain = ("torch.SequentialSampler", "torch.RandomSampler", "torchdata.RandomSampler")
+    return lineage(type(sampler))[0] in plain
 
 # %% ../../nbs/internals/loading/48_frameworks.ipynb #7c464983
 def warn_if_unsharded(loader: Any, trainer: Any, given: bool) -> None:
+    if trainer and not trainer._accelerator_connector.use_distributed_sampler:
+        return
     several = distributed.is_available() and distributed.is_initialized()
-    if several and distributed.get_world_size() > 1 and _is_unsharded(loader, trainer, given):
+    if several and distributed.get_world_size() > 1 and _is_unsharded(loader, given):
         otherwise = "set `use_distributed_sampler=False`" if trainer else "ignore this"
         warn(
             "a framework cannot shard the loader inside a DeviceLoader, so every rank gets the "
