@@ -189,16 +189,6 @@ def differs(first: Sequence[float], second: Sequence[float]) -> bool:
     chance: float = 2 * sum(math.comb(len(ratios), k) for k in range(rarer + 1)) / 2 ** len(ratios)
     return chance < 0.005 and abs(_quartiles(ratios)[1] - 1) > 0.02
 
-# %% ../nbs/api/17_diagnosis.ipynb #56cbaf2d
-@contextmanager
-def _quiet_profile() -> Iterator[Any]:
-    "torch's profiler, without the log of its C++ library, which reads its level once a process."
-    with ExitStack() as stack:
-        if "KINETO_LOG_LEVEL" not in os.environ:
-            os.environ["KINETO_LOG_LEVEL"] = "6"  # Above every level, errors included
-            stack.callback(os.environ.pop, "KINETO_LOG_LEVEL", None)
-        yield stack.enter_context(torch.autograd.profiler.profile(profile_memory=True))
-
 # %% ../nbs/api/17_diagnosis.ipynb #9257df13
 class Trial:
     "Runs `step`, which takes a batch and returns the loss, and then the backward pass."
@@ -227,7 +217,11 @@ class Trial:
     def count(self, batch: Any) -> tuple[int, int]:
         self.prepare(batch)()  # The first step also fills caches
         run = self.prepare(batch)
-        with _quiet_profile() as profile:
+        with ExitStack() as stack:
+            if "KINETO_LOG_LEVEL" not in os.environ:  # The profiler's log reads it once a process
+                os.environ["KINETO_LOG_LEVEL"] = "6"  # Above every level, errors included
+                stack.callback(os.environ.pop, "KINETO_LOG_LEVEL", None)
+            profile = stack.enter_context(torch.autograd.profiler.profile(profile_memory=True))
             run()
         events = profile.function_events
         sizes = (e.self_cpu_memory_usage + e.self_device_memory_usage for e in events)

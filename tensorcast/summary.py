@@ -92,14 +92,6 @@ def _preview(value: Any) -> str:
     text = repr(value[:41] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 40 else f"{text[:39]}…"
 
-# %% ../nbs/api/16_summary.ipynb #f14d48ef
-def _leaf_note(node: Node) -> str:
-    if type(node.value) in SCALARS:
-        return _preview(node.value)
-    if node.is_loop:
-        return "refers back to a container around it"
-    return f"not opened: {node.kind.leaf or 'holds no tensor'}"
-
 # %% ../nbs/api/16_summary.ipynb #980a5940
 _FOLD_LISTS, _FOLD_MAPPINGS = (6, 2), (40, 30)  # Above this many entries, show this many
 
@@ -119,8 +111,12 @@ class _Lister:
             self.tensors.append(_tensor_row(node.value, depth, name))
             return self.tensors[-1:]
         own_to = ["moves by its own .to"] * node.kind.own_to
+        if type(node.value) in SCALARS:
+            return [row._replace(note=_preview(node.value))]
         if not node.opened:
-            return [row._replace(note=", ".join([_leaf_note(node), *own_to]))]
+            why = f"not opened: {node.kind.leaf or 'holds no tensor'}"
+            why = "refers back to a container around it" if node.is_loop else why
+            return [row._replace(note=", ".join([why, *own_to]))]
         entries = list(node.entries())
         if entries:
             self.first[node] = name

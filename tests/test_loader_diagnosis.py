@@ -148,7 +148,12 @@ def epochs(make, ask):
     return repr([*seen, *batches, *loader, torch.rand(1), random.random(), np.random.rand()])
 
 
-@pytest.mark.parametrize("name", LOADERS)
+SLOW_TO_IMPORT = {"monai": pytest.mark.slow, "timm": pytest.mark.slow}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=SLOW_TO_IMPORT.get(x, ())) for x in LOADERS]
+)
 def test_asking_in_mid_epoch_changes_nothing(name):
     asked = epochs(LOADERS[name], lambda loader: diagnose_loader(loader, seconds=0.2))
     assert asked == epochs(LOADERS[name], lambda loader: None)

@@ -69,14 +69,6 @@ def _checksums(weights: Any) -> Tensor:
     norms = norms_of(list(weights))
     return torch.stack([norm.to(norms[0].device) for norm in norms])
 
-# %% ../../nbs/internals/amp/81_masters.ipynb #1d0bcc4c
-def _move_state(optimizer: Any, weight: Tensor, master: Tensor) -> None:
-    if state := optimizer.state.pop(weight, None):
-        optimizer.state[master] = {
-            key: value.float() if torch.is_tensor(value) and value.is_floating_point() else value
-            for key, value in state.items()
-        }
-
 # %% ../../nbs/internals/amp/81_masters.ipynb #5755d6ea
 class Masters:
     "The float32 copies of a model's weights."
@@ -114,7 +106,9 @@ class Masters:
     def _adopt(self, optimizer: Any, weight: Tensor) -> Tensor:
         if weight in self.originals:
             self.of[weight] = nn.Parameter(_merged(self.originals.pop(weight), weight))
-            _move_state(optimizer, weight, self.of[weight])
+            for key, value in optimizer.state.pop(weight, {}).items():
+                is_float = torch.is_tensor(value) and value.is_floating_point()
+                optimizer.state[self.of[weight]][key] = value.float() if is_float else value
         return self.of.get(weight, weight)
 
     def take_gradients(self) -> None:

@@ -40,7 +40,7 @@ def keep_attributes(stack: ExitStack, owner: Any) -> None:
 # %% ../../nbs/internals/loading/55_timing.ipynb #21db18b3
 def keep_state(stack: ExitStack, *roots: Any) -> None:
     watch = Watch(roots)
-    for generator in watch.generators:
+    for generator in watch.generators():
         stack.callback(generator.__setstate__, generator.__reduce__()[2])
     for value in watch.values.values():
         if callable(value) or isinstance(value, Dataset) or id(value) in map(id, roots):
