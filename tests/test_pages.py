@@ -140,10 +140,20 @@ def test_hidden_prose_is_not_on_the_site():
 
 def test_a_narrow_screen_gets_labelled_cells_and_breaks_between_names():
     head = "<thead><tr><th>Case</th><th>Against</th></tr></thead>"
-    row = "<tr><td><code>tc.to_device(x, 0.5) &lt;</code></td><td>SPDL</td></tr>"
+    code = "<code>tensorcast.lightning.TransferMixin(x, 0.5) &lt;</code> <code>gpu.json</code>"
+    row = f"<tr><td>{code}</td><td>SPDL</td></tr>"
     page = finished(f'<main><table class="table">{head}<tbody>{row}</tbody></table></main>')
     assert '<td data-label="Against">SPDL</td>' in page
-    assert "<code>tc.<wbr/>to_device(<wbr/>x, 0.5) &lt;</code>" in page
+    assert "<code>tensorcast.<wbr/>lightning.<wbr/>TransferMixin(<wbr/>x, 0.5) &lt;</code>" in page
+    assert "<code>gpu.json</code>" in page
+
+
+def test_code_wraps_within_its_block_and_only_printed_columns_scroll():
+    code = "<pre><code><span>if x:</span><span>    y</span></code></pre>"
+    outputs = "<pre><code>a message</code></pre><pre><code>x   float32</code></pre>"
+    page = finished(f'<main>{code}<div class="cell-output">{outputs}</div></main>')
+    assert '<span>if x:</span><span style="--hang: 6ch">' in page
+    assert re.findall('<code data-columns="">(.*?)<', page) == ["x   float32"]
 
 
 def test_search_finds_a_pages_opening_and_each_entry(tmp_path):

@@ -18,6 +18,9 @@ SITE = ROOT / "_docs"
 OUTSIDE = {"https://quarto.org"}  # Links that leave the site. The check is offline, so list each
 # Quarto loads these from a CDN for any page with an HTML output. The tables here need neither.
 WIDGET_SCRIPTS = re.compile(r"<script[^>]*(?:requirejs@|jquery@|>define\('jquery').*?</script>")
+WRAPPED = """main :is(:not(pre) > code, pre:not(.definition) > code > span, .signature p, .type,
+    .cell-output code:not([data-columns]))"""
+TOO_WIDE = re.compile(r"\S{29}")  # A phone's line may be no wider than this
 NO_QUARTO = """The site needs Quarto. Get it from https://quarto.org, or from conda-forge:
   micromamba create -y -p .quarto-env -c conda-forge quarto
   micromamba run -p ./.quarto-env make docs"""
@@ -43,9 +46,17 @@ def finished(html: str) -> str:
         for row in table.select("tbody tr"):
             for cell, label in zip(row.select("td"), labels, strict=False):
                 cell["data-label"] = label
-    for code in page.select("main :not(pre) > code, main .signature p, main .type"):
-        for text in code.find_all(string=True):  # Code may wrap between names, not inside one
-            first, *others = re.split(r"(?<=\w[./(\[])(?=[A-Za-z_])", text)
+    for output in page.select(".cell-output pre > code"):  # A message wraps, and a table scrolls
+        if re.search(r"\S  +\S", output.get_text()):
+            output["data-columns"] = ""
+    for line in page.select("pre:not(.definition) > code > span"):  # It wraps within its block
+        if indent := re.match(" +", line.get_text()):
+            line["style"] = f"--hang: {indent.end() + 2}ch"
+    for code in page.select(WRAPPED):
+        if not TOO_WIDE.search(code.get_text()):
+            continue
+        for text in code.find_all(string=True):  # It may wrap between names, not inside one
+            first, *others = re.split(r"(?<=[(\[=])(?=\w|$)|(?<=[\w)\]][./])(?=[A-Za-z_])", text)
             text.replace_with(first, *(x for part in others for x in (page.new_tag("wbr"), part)))
     return str(page)
 
