@@ -112,5 +112,4 @@ def test_fastais_star_import_does_not_take_over_a_line(page):
         added |= {type(cb) for cb in names["learn"].cbs if "tensorcast" in type(cb).__module__}
     wanted = set(re.findall(r"(CastToTensor|CacheItems)\(", "".join(blocks)))
     assert {cls.__name__ for cls in added} == wanted != set()
-    if "remove_cb" in blocks[-1] and "CastToTensor" in blocks[-1]:
-        assert CastToTensor in map(type, names["learn"].cbs)
+    assert any(isinstance(cb, CastToTensor) for cb in names["learn"].cbs), "no cast is left"
