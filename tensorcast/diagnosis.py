@@ -372,7 +372,8 @@ def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
         output = model(*batch[:inputs])
         return learn.loss_func(output[0] if "rnn" in callbacks else output, *batch[inputs:])
 
-    with timer_for(learn.dls.train, seconds) as timer, ExitStack() as stack:
+    cached = "cache_items" in callbacks
+    with timer_for(learn.dls.train, seconds, cached) as timer, ExitStack() as stack:
         loader, batch = report_on(timer), timer.batch
         stack.enter_context(preserved(learn.loss_func))
         if (first := next(model.parameters(), None)) is not None:  # Move both, as `fit` does

@@ -19,7 +19,7 @@ from ._batch.walk import Path, extend
 from ._convert.hooks import BEFORE, Steps, settled
 from ._convert.second_move import stop_second_move
 from ._loading.folders import Folder
-from ._loading.pipelines import CachedPipeline, steps_of
+from ._loading.pipelines import CachedPipeline, check_loader, steps_of
 from ._loading.store import summary
 from .errors import TensorcastError, locate, warn
 from .loader import DeviceLoader
@@ -287,7 +287,7 @@ class _Caches:
             return None
         key = _identity(loader), getattr(getattr(loader, "dataset", None), "split_idx", None)
         try:
-            _check_loader(loader)
+            check_loader(loader)
             if (known := self.pipelines.get(key)) and known.has_changed():
                 self._drop(key)  # A step may have become random
             if key not in self.pipelines:
@@ -306,12 +306,3 @@ class _Caches:
     def _drop(self, key: Any) -> None:
         if pipeline := self.pipelines.pop(key):
             pipeline.cache.store.discard()
-
-# %% ../nbs/api/21_fastai.ipynb #90baa62d
-def _check_loader(loader: Any) -> None:
-    if not isinstance(loader, FastaiLoader):
-        raise TensorcastError("it is not fastai's. Wrap its dataset in `CachedDataset` instead.")
-    for name in ("create_item", "do_item"):
-        method = getattr(getattr(loader, name), "__func__", None)
-        if method is not getattr(FastaiLoader, name) or not loader.indexed:
-            raise TensorcastError("it does not take each item from its dataset by an index.")

@@ -6,14 +6,16 @@
 __all__ = ['diagnose_loader', 'LoaderDiagnosis']
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #186d01a6
+import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from ._base.arguments import as_positive
@@ -21,7 +23,9 @@ from ._base.foreign import inside_fabric, lineage
 from ._base.randomness import random_state_kept
 from ._base.torch_private import iterates_as_stock
 from ._loading.changes import Watch
-from ._loading.timing import Run, Timer, from_fastai, from_torch, keep_state
+from ._loading.folders import Folder
+from ._loading.pipelines import CachedPipeline, check_loader
+from ._loading.timing import Run, Setup, Timer, from_fastai, from_torch, keep_state
 from .cache import CachedDataset
 from .diagnosis import Finding, show_findings
 from .errors import TensorcastError
@@ -66,7 +70,7 @@ class LoaderDiagnosis:
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #3d25d478
 @contextmanager
-def timer_for(loader: Any, seconds: float) -> Iterator[Timer]:
+def timer_for(loader: Any, seconds: float, cache_items: bool = False) -> Iterator[Timer]:
     "The timings of `loader`, in a context that puts back its dataset's state and all generators."
     wrapped, length = False, None
     while isinstance(loader := inside_fabric(loader), DeviceLoader):
@@ -92,105 +96,98 @@ def timer_for(loader: Any, seconds: float) -> Iterator[Timer]:
         pooled = any(isinstance(part, PooledCollate) for part in parts)
         if pooled or (wrapped and iterates_as_stock(loader)):
             setup.wrap = PooledCollate
+        with suppress(TensorcastError):  # The callback would leave this loader alone
+            setup = _with_cache(setup) if cache_items and fastai else setup
         with suppress(TypeError):
             length = len(loader)
         yield Timer(setup, length, seconds)
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #f822b9db
-class _Remedy(NamedTuple):
-    kind: str
-    message: str
-    fix: str
-    bound: Run  # The best that it could do
-    trial: Callable[[], Run | None] = lambda: None  # What it does, if that can be measured
+# %% ../nbs/api/04_loader_diagnosis.ipynb #cd5f512b
+def _with_cache(setup: Setup) -> Setup:
+    if not setup.after:
+        return replace(setup, dataset=CachedDataset(setup.dataset), cached=True)
+    check_loader(loader := copy.copy(setup.dataset.loader))
+    split = getattr(loader.dataset, "split_idx", None)
+    loader.do_item = partial(CachedPipeline(loader, split, Folder(None, None), "").do_item, loader)
+    return replace(from_fastai(loader), cached=True)
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #1226d371
-def report_on(timer: Timer) -> LoaderDiagnosis:
-    "The timings, and each remedy that gains enough. It is tried only if its bound does."
-    given, parts = timer.given, dict(zip(_PARTS, timer.steps.parts, strict=True))
-    parts |= {"batch transforms": timer.after} if timer.setup.after else {}
-    report = LoaderDiagnosis(parts, given.start, given.each, timer.setup.workers, timer.length)
-    before = timer.epoch(given)
-    enough = min(before / 1.2, before - 0.001)
-    for kind, message, fix, bound, trial in _remedies(timer):
-        try:
-            measured = trial() if timer.epoch(bound) < enough else None
-        except Exception:  # Its items cannot be stored, or it cannot run in a worker
-            continue
-        if (after := timer.epoch(measured or bound)) < enough:
-            report.gains[kind] = before / after
-            gain = f"{'Measured:' if measured else 'At most'} {before / after:.1f}× as fast."
-            report.findings.append(Finding(kind, f"{message} {gain}", fix))
-    report.findings.sort(key=lambda finding: -report.gains[finding.kind])
-    return report
+# %% ../nbs/api/04_loader_diagnosis.ipynb #28130bed
+_REMEDIES = {  # Each has a message and a fix
+    "cache": (
+        "Every epoch fetches the same items, with {size} of tensors. As far as they fit, a cache "
+        "gains from the second epoch on. Anything random must move to its `transform`.",
+        "from tensorcast import CachedDataset; dataset = CachedDataset(dataset)",
+    ),
+    "cache in fastai": (
+        "Every epoch fetches the same items. As far as they fit, a cache gains from the second on.",
+        "from tensorcast.fastai import CacheItems; learn.add_cb(CacheItems())",
+    ),
+    "workers": ("There are cores for {count} workers.", "DataLoader(..., num_workers={count})"),
+    "workers in fastai": (
+        "There are {count} cores.",
+        "block.dataloaders(..., num_workers={count})",
+    ),
+    "pool": (
+        "Each batch is handed over in new shared memory, which a pool would reuse.",
+        "from tensorcast import PooledCollate; DataLoader(..., collate_fn=PooledCollate({own}))",
+    ),
+    "persistent": (
+        "Workers start in every epoch. Persistent ones do not, but miss changes to the dataset.",
+        "DataLoader(..., persistent_workers=True)",
+    ),
+    "uint8": (
+        "The images travel as floats. If they have 8 bits, keep them uint8 in the dataset, and "
+        "convert and normalise on the device. The gain counts only the smaller batches.",
+        "images = images.to(device) / 255",
+    ),
+}
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #6adcbb72
-_PARTS = "fetching", "collating", "handing over"
-_SET = "loader = DataLoader(..., {})"
-
-
-def _remedies(timer: Timer) -> Iterator[_Remedy]:
-    "The remedies that the loader could take, and does not have."
+# %% ../nbs/api/04_loader_diagnosis.ipynb #55aa485f
+def _candidates(timer: Timer, tensors: list[Tensor], count: int) -> Iterator[tuple[str, Run, Any]]:
+    "Each remedy that the loader lacks, the best that it could do, and its change to a `Setup`."
     setup, (fetching, *sending) = timer.setup, timer.steps.parts
-    fastai = setup.after is not None
-    by_epoch = fastai and "fastai.LMDataLoader" in lineage(type(setup.dataset.loader))
-    tensors = [x for _, x in named_tensors(timer.steps.batch) if x.layout is torch.strided]
-    size = sum(x.nbytes for x in tensors)
-    if setup.indices is not None and not (setup.cached or by_epoch):
-        message = (
-            f"Every epoch fetches the same items, with {show_bytes(size * (timer.length or 1))} of "
-            "tensors. As far as they fit, a cache gains from the second epoch on."
-        )
-        fix = "from tensorcast.fastai import CacheItems; learn.add_cb(CacheItems())"
-        if not fastai:
-            message += " Anything random must move to its `transform`."
-            fix = "from tensorcast import CachedDataset; dataset = CachedDataset(dataset)"
-        yield _Remedy("cache", message, fix, timer.without(fetching), partial(_try_cache, timer))
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = min(cores or 1, max(8, 2 * setup.workers), timer.length or 8)
+    if setup.indices is not None and not setup.cached:
+        yield "cache", timer.without(fetching), _with_cache
     if setup.indices is not None or setup.workers > 1:  # Each worker might repeat a stream
-        fix = ("dls = block.dataloaders(..., {})" if fastai else _SET).format(
-            f"num_workers={count}"
-        )
-        bound = timer.without(timer.total * (1 - max(setup.workers, 1) / count))
-        trial = partial(timer.timed, workers=count)
-        yield _Remedy("workers", f"There are cores for {count} workers.", fix, bound, trial)
-    if fastai:
+        saved = timer.total * (1 - max(setup.workers, 1) / count)
+        yield "workers", timer.without(saved), partial(replace, workers=count)
+    if setup.after:  # fastai's batches are small, and its workers are its own
         return
-
     if setup.workers and not setup.wrap:
-        message = "Each batch is handed over in new shared memory, which a pool would reuse."
-        own = "" if setup.collate is default_collate else "loader.collate_fn"
-        fix = "from tensorcast import PooledCollate; " + _SET.format(
-            f"collate_fn=PooledCollate({own})"
-        )
-        trial = partial(timer.timed, wrap=PooledCollate)
-        yield _Remedy("pool", message, fix, timer.without(sum(sending)), trial)
-
+        yield "pool", timer.without(sum(sending)), partial(replace, wrap=PooledCollate)
     if setup.workers and not setup.persistent:
-        message = (
-            "Workers start in every epoch. Persistent ones do not, but miss changes to the dataset."
-        )
-        fix = _SET.format("persistent_workers=True")
-        yield _Remedy("persistent", message, fix, timer.given._replace(start=0))
-
+        yield "persistent", timer.given._replace(start=0), None
     images = [x for x in tensors if x.ndim > 2 and x.shape[-3] in (1, 3) and min(x.shape[-2:]) > 15]
     if spare := sum(x.nbytes - x.numel() for x in images if x.is_floating_point()):
-        message = (
-            "The images travel as floats. If they have 8 bits, keep them uint8 in the dataset, and "
-            "convert and normalise on the device. The gain counts only the smaller batches."
-        )
-        saved = sum(sending) * spare / size
-        yield _Remedy("uint8", message, "images = images.to(device) / 255", timer.without(saved))
+        yield "uint8", timer.without(sum(sending) * spare / sum(x.nbytes for x in tensors)), None
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #26880b90
-def _try_cache(timer: Timer) -> Run | None:
-    "A random dataset, and fastai's, can be cached only in part, so they have just a bound."
-    try:
-        if not timer.setup.after:
-            return timer.timed(dataset=CachedDataset(timer.setup.dataset), cached=True)
-    except TensorcastError as error:
-        if "random" not in str(error).strip().splitlines()[-1]:
-            raise
-    return None
+# %% ../nbs/api/04_loader_diagnosis.ipynb #1eac0ea1
+def report_on(timer: Timer) -> LoaderDiagnosis:
+    "The timings, and each remedy that gains enough. It is tried only if its bound does."
+    setup, given, before = timer.setup, timer.given, timer.epoch(timer.given)
+    parts = dict(zip(("fetching", "collating", "handing over"), timer.steps.parts, strict=True))
+    parts |= {"batch transforms": timer.after} if setup.after else {}
+    report = LoaderDiagnosis(parts, given.start, given.each, setup.workers, timer.length)
+    tensors = [x for _, x in named_tensors(timer.steps.batch) if x.layout is torch.strided]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = min(cores or 1, max(8, 2 * setup.workers), timer.length or 8)
+    size = show_bytes(sum(x.nbytes for x in tensors) * (timer.length or 1))
+    own = "" if setup.collate is default_collate else "loader.collate_fn"
+    enough = min(before / 1.2, before - 0.001)
+    for kind, bound, change in _candidates(timer, tensors, count):
+        try:
+            measured = (
+                timer.timed(change(setup)) if change and timer.epoch(bound) < enough else None
+            )
+        except Exception as error:  # It cannot be stored, or cannot run in a worker
+            measured, reason = None, str(error).strip().rpartition("\n")[2]
+            if kind != "cache" or setup.after or "random" not in reason:
+                continue  # But a random dataset can be cached in part
+        if (after := timer.epoch(measured or bound)) < enough:
+            texts = _REMEDIES[f"{kind} in fastai" if setup.after else kind]
+            message, fix = (text.format(size=size, count=count, own=own) for text in texts)
+            gain = f"{'Measured:' if measured else 'At most'} {before / after:.1f}× as fast."
+            report.findings.append(Finding(kind, f"{message} {gain}", fix))
+            report.gains[kind] = before / after
+    report.findings.sort(key=lambda finding: -report.gains[finding.kind])
+    return report

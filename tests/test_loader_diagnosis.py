@@ -417,3 +417,31 @@ def test_workers_overlap_the_step(monkeypatch, workers, share):
     monkeypatch.setattr(timing, "run", run)
     timer = timing.Timer(timing.from_torch(DataLoader(DATA, num_workers=workers)), 10, 100)
     assert timer.waiting(1) == pytest.approx(share)
+
+
+class Counted(Sleepy):
+    "It counts its fetches in a file, since a diagnosis puts its attributes back."
+
+    def __init__(self, file):
+        super().__init__(0.005, 10)
+        self.file = file
+
+    def __getitem__(self, index):
+        with open(self.file, "a") as file:
+            file.write(".")
+        return super().__getitem__(index)
+
+
+def test_a_learner_with_a_cache_is_timed_with_it(tmp_path):
+    learn = learner(0, nn.Linear(2, 2))
+    learn.dls.train = fastais(Counted(tmp_path / "count"))
+    learn.add_cb(pytest.importorskip("tensorcast.fastai").CacheItems())
+    fetched = []
+    learn.dls.train.after_batch = lambda batch: fetched.extend(batch[1]) or batch
+    assert "cache" not in kinds(diagnose(learn, seconds=1))
+    assert len((tmp_path / "count").read_text()) < len(fetched) / 2
+    assert "do_item" not in vars(learn.dls.train)
+
+
+def test_fastais_cache_is_not_advised_for_a_random_dataset():
+    assert "cache" not in kinds(diagnose_loader(fastais(Noisy(0.005)), seconds=0))
