@@ -86,21 +86,21 @@ def diagnose(
         _examine(report, trial, batch, seconds)
     return report
 
-# %% ../nbs/api/17_diagnosis.ipynb #63365277
+# %% ../nbs/api/17_diagnosis.ipynb #e340a1e9
 class Cost(NamedTuple):
-    "One step's copies and allocations, and the median and quartiles of its time in seconds."
+    "What one step costs."
 
-    copies: int
-    allocated: int
-    seconds: float
-    spread: tuple[float, float]
+    copies: int  # Of tensors
+    allocated: int  # In bytes
+    seconds: float  # The median
+    spread: tuple[float, float]  # The quartiles of that time
 
 # %% ../nbs/api/17_diagnosis.ipynb #986ba765
 class Finding(NamedTuple):
     "One fault or slowness, and its remedy."
 
-    kind: str  # Such as "subclass", "device", "dtype" or "unused"
-    message: str
+    kind: str  # "subclass", "device", "dtype", "unused", or one of `diagnose_loader`'s
+    message: str  # What was found
     fix: str  # A line of code
 
 # %% ../nbs/api/17_diagnosis.ipynb #310fb506
@@ -109,11 +109,11 @@ class Diagnosis:
     "What `diagnose` returns. It prints as a report."
 
     step: str  # The call that was made
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # Each fault
     subclasses: dict[str, type] = field(default_factory=dict)  # By path among the arguments
-    unused: list[str] = field(default_factory=list)
-    given: Cost | None = None
-    stripped: Cost | None = None  # Measured if the batch has subclasses
+    unused: list[str] = field(default_factory=list)  # The parameters that got no gradient
+    given: Cost | None = None  # With the batch as it is
+    stripped: Cost | None = None  # Without subclasses, if any reached the model
     measurable: bool = False  # The two differ in time beyond the noise
     loader: "LoaderDiagnosis | None" = None  # For a Learner: that of its training loader
     waiting: float | None = None  # For a Learner: the share of a step spent waiting for data

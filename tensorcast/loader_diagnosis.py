@@ -52,7 +52,7 @@ class LoaderDiagnosis:
     parts: dict[str, float]  # One batch's "fetching", "collating" and "handing over"
     starting: float  # Starting the workers
     per_batch: float  # From one batch to the next, with all the workers
-    workers: int
+    workers: int  # How many the loader has
     batches: int | None  # In an epoch, if the loader has a length
     findings: list[Finding] = field(default_factory=list)  # The largest gain first
     gains: dict[str, float] = field(default_factory=dict)  # By each finding's `kind`
