@@ -9,9 +9,8 @@ import warnings
 
 import pytest
 import torch
-from test_handover import Made
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from tensorcast import (
     BatchSpec,
@@ -33,7 +32,18 @@ def sample(index):
     return [torch.full((3, 80, 80), float(index)), index]
 
 
-DATA = Made(11, sample)
+class Made(Dataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return sample(index)
+
+
+DATA = Made(11)
 
 
 def came_by_the_pool(batch):
@@ -250,7 +260,7 @@ if __name__ == "__main__":
 
     warnings.simplefilter("ignore")
     options = {"num_workers": 1, "multiprocessing_context": "fork"}
-    loader = DataLoader(Made(10, sample), 2, shuffle=True, collate_fn=PooledCollate(), **options)
+    loader = DataLoader(Made(10), 2, shuffle=True, collate_fn=PooledCollate(), **options)
     trainer = lightning.Trainer(
         accelerator="cpu", strategy=sys.argv[1], devices=2, max_epochs=2, barebones=True
     )
