@@ -169,7 +169,7 @@ class Collector:
 class _Plain(Walk):
     "Turns a snapshot's `Mean`s back into the numbers that they were made from."
 
-    def visit(self, node: Any, *context: Any) -> Any:  # type: ignore[override]
+    def visit(self, node: Any, *context: Any) -> Any:
         if type(node) is not Mean:
             return super().visit(node, *context)
         return torch.tensor(node, dtype=node.dtype) if node.dtype else float(node)

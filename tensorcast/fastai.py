@@ -165,12 +165,13 @@ class CastToTensor(_Replacement):
     def _set_device(self, batch: Any) -> Any:
         if not self.run:
             return type(self.learn)._set_device(self.learn, batch)
-        steps, loader = self._steps(), getattr(self.learn, "dl", None)
+        steps = self._steps()
+        loader: Any = getattr(self.learn, "dl", None)
         own = issubclass(type(loader), FastaiLoader)  # A DeviceLoader shows the class that it wraps
         moved = own and str(loader.device) not in ("None", "cpu")
         if moved and _needs_host(steps):
             warn(
-                f"fastai's DataLoader has already moved the batch to {loader.device}, "  # type: ignore[union-attr]
+                f"fastai's DataLoader has already moved the batch to {loader.device}, "
                 "so `keep_device` and `on_before_batch_transfer` come too late. Use a torch "
                 "DataLoader, or set `device = None` on each of fastai's."
             )

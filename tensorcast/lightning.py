@@ -330,7 +330,7 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         loaders = trainer.predict_loop._combined_loader.flattened
-        options = {"pad": self.pad, "mean": self.mean, "spec": self.spec}
+        options: dict[str, Any] = {"pad": self.pad, "mean": self.mean, "spec": self.spec}
         self._collectors = [Collector(loader, **options) for loader in loaders]
 
     def on_predict_batch_end(

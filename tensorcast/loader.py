@@ -98,7 +98,7 @@ class DeviceLoader(Generic[T]):
         frameworks.warn_if_unsharded(source.base, trainer, given)
         warn_if_fsdp_moves(Steps(self.transfer))
         if frameworks.is_combined(self.loader):  # It yields the batch and two indices
-            return map(lambda item: (self._finish(item[0], item[2]), *item[1:]), self.loader)  # type: ignore[arg-type]
+            return map(lambda x: (self._finish(x[0], x[2]), *x[1:]), self.loader)  # type: ignore[return-value]
         vars(self).pop("batch_sampler", None)
         self._driven = False
         if given and (recording := frameworks.recording_copy(self.loader, trainer)) is not None:

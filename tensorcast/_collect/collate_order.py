@@ -19,7 +19,6 @@ from .._base.foreign import is_array, lineage
 from .._base.randomness import random_state_kept
 from .._batch.kinds import kind_of
 from .._batch.subclasses import is_dense, strip
-from .._loading.handover import Handover
 from ..errors import GuessWarning, warn
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #f90632de
@@ -78,7 +77,7 @@ _TRUSTED = (
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #17e11302
 def _untrusted(collate: Any) -> Any:
     "The function inside tensorcast's wrappers, or `None` if it is known to keep the order."
-    while isinstance(collate, Handover):
+    while "tensorcast.Handover" in lineage(type(collate)):
         collate = collate.collate_fn
     function = collate.func if isinstance(collate, partial) else collate
     return None if getattr(function, "__module__", None) in _TRUSTED else collate
