@@ -5,13 +5,16 @@ import re
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CHECKS = """
-import importlib, importlib.resources, sys, tensorcast
+import importlib, importlib.resources, importlib.util, sys, tensorcast
 assert tensorcast.__file__.startswith(sys.prefix)
 assert importlib.resources.files(tensorcast).joinpath("py.typed").is_file()
+assert importlib.util.find_spec("fastcore") is None and "lmdb" not in sys.modules
+assert tensorcast.CachedDataset([7])[0] == 7
 for extra in ("fastai", "lightning", "accelerate", "transformers"):
     try:
         importlib.import_module(f"tensorcast.{extra}")
@@ -31,9 +34,12 @@ def check(route: str, torch: str, folder: Path) -> None:
         # Without `--wheel`, the wheel is built from the sdist, and leaves no build folder behind.
         run(sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT)
         source = str(next(folder.glob("*.whl" if route == "wheel" else "*.tar.gz")))
+    if route == "wheel":
+        modules = {file.relative_to(ROOT).as_posix() for file in ROOT.glob("tensorcast/**/*.py")}
+        assert modules <= set(zipfile.ZipFile(source).namelist())
     run(sys.executable, "-m", "venv", "env")
     run(folder / "env/bin/pip", "install", "--quiet", f"torch=={torch}", source)
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[0]
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[-1]
     run(folder / "env/bin/python", "-I", "-W", "ignore", "-c", example + CHECKS)
     print(f"{route}: installed, and ran the README's example on torch {torch}")
 
