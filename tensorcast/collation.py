@@ -51,10 +51,9 @@ def collate(
         raise TensorcastError("`items` must be a list of one or more samples.")
     patterns, fill = padding(pad, padding_side, pad_to_multiple_of, samples, shared)
     patterns.check(items[0])
+    collator = _Collator(patterns, pads=pad is not None)
     try:
-        return _Collator(patterns, pad is not None).column(
-            items, patterns.place_of(items[0]), fill, 0
-        )
+        return collator.column(items, patterns.place_of(items[0]), fill, 0)
     except UnlikeError as error:
         name = anchored(error.path)
         keep = f"Pad it with `pad={{{name}: 0}}`, or keep" if type(error) is RaggedError else "Keep"
@@ -166,7 +165,7 @@ class _Collator:
         if type(first) not in (dict, list, tuple):
             if isinstance(kind, Indexed) and self.pads:
                 fields = self.column([*map(kind.fields, values)], place, fill, depth)
-                return kind.around(list(values), fields, stacked=True)
+                return kind.around(list(values), fields, stacked=True, left=fill.side == "left")
             if not kind.opens or has_collate_rule(first):
                 return _by_torch(values)
             if kind.stack is not None:
@@ -185,7 +184,8 @@ class _Collator:
                 raise cause("the samples' sequences differ in length here.") from error
             return self.children(range(len(columns)), columns, place, fill, depth)
         keys, columns = _columns(values, kind)
-        has_attributes, results = INLINE in keys and isinstance(first, Mapping | Sequence), []
+        has_attributes = INLINE in keys and isinstance(first, Mapping | Sequence)
+        results: list[Any] = []
         for key, each in zip(keys, columns, strict=True):
             column: Any = tuple(each) if isinstance(first, tuple) else each  # As torch has strings
             kept = has_attributes and _attribute(key, column)

@@ -17,7 +17,7 @@ from test_collector import OUTPUTS, Stream, assert_same, collected
 from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from tensorcast import Collector, DeviceLoader, TensorcastError
+from tensorcast import Collector, DeviceLoader, TensorcastError, collate
 from tensorcast.accelerate import prepare_loader
 
 
@@ -26,6 +26,17 @@ def any_output(rank):
         loader = DataLoader(range(13), 3, sampler=DistributedSampler(range(13), shuffle=shuffle))
         for model in OUTPUTS.values():
             assert_same(collected(loader, model, pad=-1), model(list(range(13))))
+
+
+def left_padding_holds_across_ranks(rank):
+    def model(ids):
+        return {"attention_mask": collate([[1] * (1 + i) for i in ids], **left)}
+
+    left = {"pad": 0, "padding_side": "left"}
+    loader = DataLoader(range(7), 2, sampler=DistributedSampler(range(7)))
+    assert_same(collected(loader, model, **left), model(range(7)))
+    with pytest.warns(UserWarning, match="padded on the left"):
+        collected(loader, model, pad=0)
 
 
 def many_messages_to_one_rank(rank):
@@ -178,6 +189,7 @@ def fabric(rank):
 
 CHECKS = [
     any_output,
+    left_padding_holds_across_ranks,
     many_messages_to_one_rank,
     a_rank_without_batches_and_a_group,
     padding_counts_twice_in_a_mean,

@@ -67,6 +67,8 @@ def test_padding_can_come_late():
         callback.result()
     callback.pad = 0
     check(callback, 5)
+    callback.padding_side = "left"
+    assert callback.result()["wide"][1].tolist() == [0, 0, 1]
 
 
 def check_ranks(**options):

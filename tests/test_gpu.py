@@ -296,6 +296,21 @@ def test_data_parallel(second):
     torch.testing.assert_close(result, gradients(model, model, x.to(DEVICE)), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("second", [DEVICE, "cpu"])
+def test_a_kv_cache_follows_each_replica_and_comes_back(second):
+    class Appending(nn.Module):
+        def forward(self, x, past):
+            return past.update(x, x, 0)[0].sum(2)
+
+    x, cache = torch.rand(3, 1, 2, 4), pytest.importorskip("transformers").DynamicCache()
+    model = DataParallel(Appending(), [DEVICE, second])
+    for count in (1, 2):
+        torch.testing.assert_close(model(x.to(DEVICE), cache).cpu(), count * x.sum(2))
+    assert cache.layers[0].keys.device == torch.device(DEVICE)
+    assert to_device(cache, torch.device(DEVICE).type) is cache
+    assert torch.equal(to_device(cache, "cpu").layers[0].keys, torch.cat([x, x], 2))
+
+
 def unfinished_batches(second):
     """How many results are wrong when the batch is still being written on a side stream."""
     model, wrong = DataParallel(nn.Identity(), [DEVICE, second]), 0

@@ -94,6 +94,27 @@ def test_data_parallel_fills_an_empty_cache():
     assert_close(cache.layers[1].keys, step("", IDS, 0, 4).past_key_values.layers[1].keys)
 
 
+@pytest.mark.filterwarnings("ignore:tensorcast.*lost with the replica")
+def test_replicas_caches_are_joined_where_a_spec_has_them_shared():
+    expected = step("", IDS, 0, 4)
+    spec = BatchSpec.from_batch(expected, shared=transformers.Cache)  # As 0.1.0 stored it
+    found = step("", IDS, 0, 4, model=tc.DataParallel(model_of(""), ["cpu"] * 2, output_spec=spec))
+    assert_close(found.past_key_values.layers[1].keys, expected.past_key_values.layers[1].keys)
+
+
+def test_a_cache_moves_in_a_loader_and_in_a_packed_batch():
+    output = step("", IDS, 0, 4)
+    for moved in (*tc.DeviceLoader([output], "meta"), tc.pack(output).to("meta").unpack()):
+        assert moved.past_key_values.layers[0].keys.is_meta
+
+
+def test_a_model_under_cast_forward_updates_the_callers_cache():
+    model, cache = copy.deepcopy(model_of("")), transformers.DynamicCache()
+    tc.cast_forward(model, outputs="bf16")
+    assert [step("", IDS, n, n + 1, cache, model).past_key_values for n in (0, 1)] == [cache] * 2
+    assert (cache.get_seq_length(), cache.layers[0].keys.dtype) == (2, torch.float32)
+
+
 def test_caches_of_different_lengths_are_padded_like_their_masks():
     parts = [
         {"attention_mask": torch.ones(1, n), "past": step("", IDS[[i]], 0, n).past_key_values}
@@ -321,6 +342,20 @@ def test_padding_reaches_into_a_tensordict(side, as_class):
         assert list(batch[:, 0].name if as_class else batch[:, 0]["name"]) == ["run 1", "run 3"]
     assert collate(items, pad=0, pad_to_multiple_of=4).shape == (2, 4)
     assert items[0].get("obs").shape == (1, 3)
+
+
+@pytest.mark.parametrize(("side", "steps"), [("left", "aab"), ("right", "abb")])
+def test_a_tensordicts_other_data_stays_with_its_steps(side, steps):
+    tensordict = pytest.importorskip("tensordict")
+
+    def run(names):
+        return tensordict.lazy_stack([tensordict.TensorDict(x=1.0, name=name) for name in names])
+
+    batch = collate([run("ab"), run("cde")], pad=0, padding_side=side)
+    assert [batch[0, step]["name"] for step in range(3)] == list(steps)
+    assert batch["x"][0].tolist() == ([0, 1, 1] if side == "left" else [1, 1, 0])
+    with pytest.raises(TensorcastError, match="cannot hold a list"):
+        collate([run("ab"), run("cde")], pad=0, samples="x")
 
 
 def test_a_tensordict_of_tokens():

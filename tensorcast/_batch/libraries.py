@@ -7,9 +7,10 @@ __all__ = ['ENCODINGS', 'Pytree', 'Indexed', 'as_sample', 'KVCache', 'library_ki
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #b7d4d7a7
 import copy
+import operator
 import sys
 from collections.abc import Callable, Collection, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -41,9 +42,6 @@ class _PackedSequence(Kind):
         lengths = [len(sequence) for sequence in samples]
         ordered = like.sorted_indices is None and lengths == sorted(lengths, reverse=True)
         return pack_sequence(samples, enforce_sorted=ordered)
-
-    def join(self, parts: list[Any]) -> Any:
-        return self.gather([each for part in parts for each in unpack_sequence(part)], parts[0])
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #4b6589ca
 class Pytree(Record):
@@ -92,16 +90,17 @@ class Indexed(Kind):
         "Its tensors and nested containers."
         return {key: value for key, value in obj.items() if not _is_non_tensor(type(value))}
 
-    def around(self, parts: list[Any], fields: dict[str, Any], stacked: bool) -> Any:
+    def around(self, parts: list[Any], fields: dict[str, Any], stacked: bool, left: bool) -> Any:
         "The parts as one, given their `fields` as one. Those may have been padded."
+        if any(type(field) is list for field in fields.values()):
+            raise TensorcastError("a TensorDict cannot hold a list. Pad all its ragged fields.")
         size, rest = next(iter(fields.values()), parts[0]).shape[stacked:], []
         for part in parts:
             part = part.exclude(*fields)
             for dim, length in enumerate(part.shape):
                 if fields and (stacked or dim) and length < size[dim]:
-                    part = part[
-                        (*[slice(None)] * dim, torch.arange(size[dim]).clamp(max=length - 1))
-                    ]
+                    index = torch.arange(size[dim]) - left * (size[dim] - length)
+                    part = part[(*[slice(None)] * dim, index.clamp(0, length - 1))]
             rest.append(part)
         return (self.stack(rest) if stacked else self.join(rest)).update(fields)
 
@@ -199,9 +198,6 @@ class _Graphs(_Graph):
     def size(self, obj: Any) -> int:
         return int(obj.num_graphs)
 
-    def join(self, parts: list[Any]) -> Any:
-        return self.gather([graph for part in parts for graph in self.separate(part)], parts[0])
-
     def separate(self, obj: Any) -> list[Any]:
         advice = "Change each graph before collation, or split the Batch first."
         try:
@@ -262,25 +258,27 @@ def _kind_in_cache(cls: Any) -> Kind:
 def _cached_rows(obj: Any) -> Iterator[Tensor]:
     if isinstance(obj, Tensor) and obj.ndim > 1:
         yield obj
-    for child in _kind_in_cache(type(obj)).flatten(obj)[1]:
+    for child in _kind_in_cache(obj.__class__).flatten(obj)[1]:
         yield from _cached_rows(child)
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #fb69c3d3
-def _map_caches(fn: Callable[[Any, list[Any]], Any], parts: list[Any], name: Any = None) -> Any:
-    "A copy of the first part. `fn` makes each tensor from its name and those of all the parts."
-    first, kind = parts[0], _kind_in_cache(type(parts[0]))
-    if all(isinstance(part, Tensor) for part in parts):
-        return fn(name, parts)
+def _map_caches(parts: list[Any], rows: Any, counter: Any = Tensor.clone, name: Any = None) -> Any:
+    "The first part, with `rows(name, tensors)` for each tensor of samples, and copied counters."
+    first, kind = parts[0], _kind_in_cache(parts[0].__class__)
+    if all(isinstance(part, Tensor) and part.ndim > 1 for part in parts):
+        return rows(name, parts)
     states = [dict(zip(*kind.flatten(x), strict=True)) for x in parts if type(x) is type(first)]
     forms = [[*state] for state in states] if kind.opens else parts
-    if len(states) < len(parts) or any(form != forms[0] for form in forms[1:]):
+    same: Any = torch.equal if isinstance(first, Tensor) else operator.eq
+    if len(states) < len(parts) or not all(same(forms[0], form) for form in forms[1:]):
         raise TensorcastError(f"the caches differ in `{name}`. Call with `use_cache=False`.")
     new = states[0].copy()
     for key in new.keys() - {"device", "batch_size"}:
-        new[key] = _map_caches(fn, [x[key] for x in states], key if type(key) is str else name)
-    if "device" in new and (rows := next(_cached_rows(new), None)) is not None:
-        new |= {"device": rows.device} | ({"batch_size": len(rows)} if "batch_size" in new else {})
-    return kind.rebuild(first, list(new.values()))
+        column = [state[key] for state in states]
+        new[key] = _map_caches(column, rows, counter, key if type(key) is str else name)
+    if "device" in new and (data := next(_cached_rows(new), None)) is not None:
+        new |= {"device": data.device} | ({"batch_size": len(data)} if "batch_size" in new else {})
+    return counter(first) if isinstance(first, Tensor) else kind.rebuild(first, [*new.values()])
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #f06cb68b
 class KVCache(Kind):
@@ -290,7 +288,8 @@ class KVCache(Kind):
         here = (x[:0].to(device).device == x.device for x in _cached_rows(obj))
         if getattr(obj, "offloading", False) or all(here):  # That moves its own layers
             return obj
-        return _map_caches(lambda _, x: x[0].to(device, None, non_blocking, copy=True), [obj])
+        move = partial(Tensor.to, device=device, non_blocking=non_blocking, copy=True)
+        return _map_caches([obj], lambda _, x: move(x[0]), move)
 
     def size(self, obj: Any) -> int | None:
         return None if _is_quantized(obj) else next(map(len, _cached_rows(obj)), None)
@@ -303,19 +302,9 @@ class KVCache(Kind):
 
     def combine(self, parts: list[Any], rows: Callable[[Any, list[Any]], Any]) -> Any:
         "One cache, in which `rows` has made each tensor that holds samples."
-
-        def tensor(name: Any, column: list[Tensor]) -> Any:
-            if column[0].ndim > 1:
-                return rows(name, column)
-            if not all(x.is_meta or torch.equal(x, column[0]) for x in column[1:]):
-                raise TensorcastError(
-                    f"the caches differ in `{name}`. Call with `use_cache=False`."
-                )
-            return column[0].clone()
-
         if any(map(_is_quantized, parts)):
             raise TensorcastError("a quantized cache cannot be cut or joined. Leave it out.")
-        return _map_caches(tensor, parts)
+        return _map_caches(parts, rows)
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #069b5d0e
 def _is_quantized(cache: Any) -> bool:

@@ -69,7 +69,9 @@ class Joiner:
             parts = [*map(kind.fields, values)]
             inner = {k: Rows(0, x.ndim) if torch.is_tensor(x) else OWN for k, x in parts[0].items()}
             fields = Joiner(self.pad).fields(Fields(inner), parts, place, fill)
-            return kind.around(values, fields, stacked=False)
+            return kind.around(values, fields, stacked=False, left=fill.side == "left")
+        if kind.separate is not None and kind.gather is not None:
+            return kind.gather([each for x in values for each in kind.separate(x)], values[0])
         return own_rule(kind, "join", values[0])(values)
 
     def rows(self, values: list[Any], dim: int, fill: Fill) -> Any:

@@ -57,7 +57,7 @@ def monai_metadata(samples: Sequence[Any]) -> dict[str, Any]:
 def refuse_untracked_padding(parts: Sequence[Any], whole: Any, dim: int, fill: Fill) -> None:
     "Raise if a MetaTensor among `parts` was padded to make `whole`, which joins them along `dim`."
     for part in parts:
-        if is_monai(type(part)) and (fill.side == "left" or any(part.applied_operations)):
+        if is_monai(part.__class__) and (fill.side == "left" or any(part.applied_operations)):
             shape = (1, *part.shape)[-whole.ndim :]  # A sample lacks the batch's dimension
             if any(n != whole.shape[d] for d, n in enumerate(shape) if d != dim and part.numel()):
                 raise TensorcastError(

@@ -67,7 +67,7 @@ def padded_shape(shapes: Collection[Sequence[int]], multiple: int) -> tuple[int,
     return tuple(n + -n % multiple if d in lengths else n for d, n in enumerate(shape))
 
 # %% ../../nbs/internals/samples/39_stacking.ipynb #92b2103e
-def _padded(tensors: Sequence[Tensor], fill: Fill) -> Any:
+def _padded(tensors: Sequence[Tensor], fill: Fill) -> Tensor:
     if len({x.dtype for x in tensors}) > 1:
         tensors = in_one_dtype(list(tensors))
     shapes = [x.shape for x in tensors]
@@ -80,7 +80,8 @@ def _padded(tensors: Sequence[Tensor], fill: Fill) -> Any:
         raise UnlikeError("the samples' tensors differ in rank here, which padding cannot mend.")
     shape = padded_shape({shape for shape in shapes if len(shape) == rank}, fill.multiple)
     rows = [x[None] if x.ndim == rank else x.reshape(1, *[0] * rank) for x in tensors]
-    return pad_rows(rows, 0, fill, pool=active_pool.get(), shape=(0, *shape))
+    result: Tensor = pad_rows(rows, 0, fill, pool=active_pool.get(), shape=(0, *shape))
+    return result
 
 # %% ../../nbs/internals/samples/39_stacking.ipynb #2f75b1f9
 def stack_data(tensors: Sequence[Tensor], fill: Fill) -> Tensor:
