@@ -96,11 +96,15 @@ def window_on(address: int, length: int, owner: Any) -> Any:
     return window
 
 # %% ../../nbs/internals/loading/40_buffers.ipynb #60b5a2fb
-def tensor_on(window: Any, nbytes: int, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:
-    "A tensor whose storage is the first `nbytes` of `window`. Without strides it is contiguous."
-    flat = torch.frombuffer(window, dtype=dtype, count=nbytes // dtype.itemsize)
+def tensor_on(
+    window: Any, nbytes: int, dtype: torch.dtype, shape: Any, strides: Any, start: int = 0
+) -> Tensor:
+    "A tensor whose storage is `nbytes` of `window`. Without strides it is contiguous."
+    flat = torch.frombuffer(window, dtype=dtype, count=nbytes // dtype.itemsize, offset=start)
     # `share_memory_` moves a storage's data, and arrays that were taken earlier still point here.
     vars(flat.untyped_storage())["window"] = window
+    if strides == (1,):
+        return flat
     return flat.resize_(shape) if strides is None else flat.as_strided_(shape, strides)
 
 # %% ../../nbs/internals/loading/40_buffers.ipynb #8f8ba83a
@@ -113,6 +117,7 @@ class Buffer:
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.storage, self.state = storage, ctypes.c_uint8.from_address(storage.data_ptr())
         self.address, self.capacity = storage.data_ptr() + HEADER, storage.nbytes() - HEADER
+        self.bytes = memoryview(self.window()).cast("B")
 
     def window(self, holding: Any = None) -> Any:
         "A new window, which keeps the memory and `holding` alive."

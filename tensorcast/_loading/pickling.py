@@ -73,7 +73,7 @@ class Writer(ForkingPickler):
         if not self.block:
             return self.buffers
         block = self.pool.take(len(self.block))
-        memoryview(block.window()).cast("B")[: len(self.block)] = self.block
+        block.bytes[: len(self.block)] = self.block
         return [*self.buffers, block]
 
     def reducer_override(self, obj: Any) -> Any:
@@ -122,6 +122,11 @@ class _Fields(NamedTuple):
         lease = self.leases[index]
         if index >= 0 and self.in_place:
             return tensor_on(lease.buffer.window(lease), nbytes, dtype, *form)
+        if nbytes < LARGE:  # A bytearray is made faster than a storage, but filled with zeros first
+            room = bytearray(nbytes + 63)
+            start = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % 64
+            room[start : start + nbytes] = lease.buffer.bytes[offset : offset + nbytes]
+            return tensor_on(room, nbytes, dtype, form[0], form[1], start)
         own = torch.UntypedStorage(nbytes)
         address = ctypes.memmove(own.data_ptr(), lease.buffer.address + offset, nbytes)
         return tensor_on(window_on(address, 1 << nbytes.bit_length(), own), nbytes, dtype, *form)
