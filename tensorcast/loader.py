@@ -9,7 +9,7 @@ __all__ = ['DeviceLoader']
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from ._base.arguments import DeviceLike, as_count, as_device
 from ._convert.hooks import Steps, has_no_hooks
@@ -98,7 +98,8 @@ class DeviceLoader(Generic[T]):
         frameworks.warn_if_unsharded(source.base, trainer, given)
         warn_if_fsdp_moves(Steps(self.transfer))
         if frameworks.is_combined(self.loader):  # It yields the batch and two indices
-            return map(lambda x: (self._finish(x[0], x[2]), *x[1:]), self.loader)  # type: ignore[return-value]
+            finished = map(lambda x: (self._finish(x[0], x[2]), *x[1:]), self.loader)
+            return cast(Iterator[T], finished)
         vars(self).pop("batch_sampler", None)
         self._driven = False
         if given and (recording := frameworks.recording_copy(self.loader, trainer)) is not None:
