@@ -2073,7 +2073,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'tensorcast.parallel._Call': ('api/parallel.html#_call', 'tensorcast/parallel.py'),
                                      'tensorcast.parallel._Call.__init__': ('api/parallel.html#_call.__init__', 'tensorcast/parallel.py'),
                                      'tensorcast.parallel._Call.arguments': ('api/parallel.html#_call.arguments', 'tensorcast/parallel.py'),
-                                     'tensorcast.parallel._Call.caches': ('api/parallel.html#_call.caches', 'tensorcast/parallel.py'),
                                      'tensorcast.parallel._as_devices': ('api/parallel.html#_as_devices', 'tensorcast/parallel.py'),
                                      'tensorcast.parallel._check_device': ('api/parallel.html#_check_device', 'tensorcast/parallel.py'),
                                      'tensorcast.parallel._find_samples': ('api/parallel.html#_find_samples', 'tensorcast/parallel.py'),

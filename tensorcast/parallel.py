@@ -58,10 +58,6 @@ class _Call:
             )
         return args, kwargs
 
-    def caches(self, batch: Any) -> list[Any]:
-        args, kwargs = self.arguments(batch)
-        return [*filter(is_cache, (*args, *kwargs.values()))]
-
 # %% ../nbs/api/15_parallel.ipynb #25cc1d06
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     "torch's DDP, with inputs that go through a `Transfer` exactly once."
@@ -157,9 +153,9 @@ class DataParallel(nn.DataParallel[nn.Module]):
         sizes = self.shard_sizes = even_sizes(found.size[0], len(self.devices))
         found.warn(size_only=len(sizes) < 2)
         devices = self.devices[: len(sizes)]
-        shards = Cutter(call.batch, sizes).parts(found.layout, call.batch)
-        columns = zip(*map(call.caches, [call.batch, *shards]), strict=True)
-        caches = [(cache, parts) for cache, *parts in columns if parts[0] is not cache]
+        cutter = Cutter(call.batch, sizes)
+        shards = cutter.parts(found.layout, call.batch)
+        caches = [(value, parts) for parts, value in cutter.done.values() if is_cache(value)]
         replicas = replicate(self.module, devices)
         updates = Updates(self.module, replicas[0])
 

@@ -115,6 +115,16 @@ def test_a_model_under_cast_forward_updates_the_callers_cache():
     assert (cache.get_seq_length(), cache.layers[0].keys.dtype) == (2, torch.float32)
 
 
+def test_data_parallel_updates_a_cache_inside_its_batch():
+    class Appending(torch.nn.Module):
+        def forward(self, batch):
+            return batch["state"]["past"].update(batch["x"], batch["x"], 0)[0]
+
+    batch = {"x": torch.rand(3, 1, 2, 4), "state": {"past": transformers.DynamicCache()}}
+    keys = [tc.DataParallel(Appending(), ["cpu", "cpu"])(batch) for _ in range(2)][-1]
+    assert_close([keys, batch["state"]["past"].layers[0].keys], [batch["x"].repeat(1, 1, 2, 1)] * 2)
+
+
 def test_caches_of_different_lengths_are_padded_like_their_masks():
     parts = [
         {"attention_mask": torch.ones(1, n), "past": step("", IDS[[i]], 0, n).past_key_values}
