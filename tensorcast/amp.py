@@ -332,7 +332,7 @@ def _update(stepper: "AmpStepper", group: Group) -> StepResult:
 class _Unread(StepResult):
     "A result that holds tensors, and reads each when it is asked for. A norm of -1 is `None`."
 
-    stepped, overflowed, grad_norm = (property(itemgetter(index)) for index in range(3))  # type: ignore[assignment]
+    stepped, overflowed, grad_norm = (property(itemgetter(index)) for index in range(3))
     __ne__ = object.__ne__  # A tuple's would not ask `__eq__`
 
     def __getitem__(self, index: Any) -> Any:

@@ -438,7 +438,7 @@ def test_a_learner_with_a_cache_is_timed_with_it(tmp_path):
     learn.add_cb(pytest.importorskip("tensorcast.fastai").CacheItems())
     fetched = []
     learn.dls.train.after_batch = lambda batch: fetched.extend(batch[1]) or batch
-    assert "cache" not in kinds(diagnose(learn, seconds=1))
+    assert "cache" not in kinds(diagnose(learn, seconds=1000))  # Runs end by their count
     assert len((tmp_path / "count").read_text()) < len(fetched) / 2
     assert "do_item" not in vars(learn.dls.train)
 

@@ -140,6 +140,7 @@ def rebuilt(stored: dict[str, Any]) -> dict[str, Any]:
         new["scaler"].load_state_dict(stored["scaler"].state_dict())
     for name, cls in _PARTS.items():
         if isinstance(state := new[name], dict):
-            part = new[name] = object.__new__(cls)
+            part: Any = object.__new__(cls)
+            new[name] = part
             getattr(part, "__setstate__", vars(part).update)(state)
     return new
