@@ -23,6 +23,7 @@ from tensorcast._base.torch_private import (
     admit_to_graphs,
     call_plainly,
     subclasses_off,
+    use_count,
 )
 from ._batch.objects import cached_names, slots_of
 from ._batch.subclasses import COORDINATES, alias, decorates, metadata_of
@@ -78,7 +79,7 @@ class TypedTensor(Tensor):
                 return result
             return _typed_entries(result, count == _UNHELD, cls, func, args, kwargs)
         # Only a tensor that nobody else holds may change class. A holder in C++ counts too.
-        if count != _UNHELD:
+        if count != _UNHELD or (_ASK_CPP and use_count(result) > 1):
             return _typed_alias(result, cls, func, args, kwargs)
         result.__class__ = cls
         if args and type(first := args[0]) is cls:
@@ -116,6 +117,7 @@ def _unheld() -> int:
 
 
 _UNHELD, _SIZE = _unheld(), torch.Size
+_ASK_CPP = torch.__version__ < "2.11"  # Before that, `getrefcount` may miss a holder in C++
 
 # %% ../nbs/api/08_typed.ipynb #738e9b4f
 def _operands(args: Any, kwargs: Any) -> Iterator[Any]:
@@ -163,7 +165,7 @@ def _typed_entries(results: Any, unheld: bool, cls: Any, func: Any, args: Any, k
         # The sequence holds one more reference.
         alone = getrefcount(entry := results[index]) == _UNHELD + 1
         if type(entry) is Tensor:
-            if alone and unheld:
+            if alone and unheld and not (_ASK_CPP and use_count(entry) > 1):
                 entry.__class__ = cls
                 entry.__dict__ = metadata.copy()
             else:

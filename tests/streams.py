@@ -86,7 +86,7 @@ class Machine:
                 weakref.finalize(result, lambda key: machine.blocks.pop(key).free(), id(result))
             return result
 
-        def pin_memory(tensor):
+        def pin_memory(tensor, device=None):
             if tensor.is_pinned():
                 return tensor
             machine.open_context()

@@ -82,6 +82,9 @@ CALLS = {
     "DeviceLoader": lambda b: [
         list(tc.DeviceLoader(DataLoader([b], None), d)) for d in ("cpu", "meta")
     ],
+    "PooledCollate": lambda b: list(DataLoader([b], None, collate_fn=tc.PooledCollate())),
+    "CachedDataset": lambda b: [tc.CachedDataset([b["x"]])[0] for _ in range(2)],
+    "diagnose_loader": lambda b: tc.diagnose_loader(DataLoader([b["x"]]), seconds=0.01),
     "batch_size": tc.batch_size,
     "BatchSpec": lambda b: [tc.BatchSpec.from_batch(b), tc.BatchSpec.from_collate(tc.collate, [b])],
     "collate": lambda b: tc.collate([b, b], pad=0, samples="own"),
@@ -126,6 +129,7 @@ def survivors(call):
 
 def test_every_public_name_is_covered_and_a_cycle_is_seen():
     without_batches = {"TensorcastError", "register_container", "register_leaf"}
+    without_batches |= {"TensorcastWarning", "GuessWarning"}
     assert set(tc.__all__) - without_batches == set(CALLS)
     with no_collector():
         assert survivors(lambda batch: batch.update(me=batch)) == 3

@@ -391,6 +391,7 @@ def fastai_tensor_image(t):
 
 @case
 def fastcore_l(t):
+    pytest.importorskip("fastcore")
     from fastcore.foundation import L
 
     return L(list(fields(t).values())), xy_items()

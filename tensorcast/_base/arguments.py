@@ -38,7 +38,7 @@ def _parse_device(device: Any) -> torch.device:
         if device == "auto":
             device = default_accelerator() or "cpu"
     try:
-        if isinstance(device, str | torch.device):
+        if isinstance(device, (str, torch.device)):
             return torch.device(device)
     except RuntimeError:
         pass

@@ -29,10 +29,10 @@ def as_patterns(name: str, patterns: Pattern) -> tuple[str | type, ...]:
     "The argument `name`, checked, as a tuple."
     if patterns is None:
         return ()
-    several = not isinstance(patterns, str | bytes | type) and isinstance(patterns, Iterable)
+    several = not isinstance(patterns, (str, bytes, type)) and isinstance(patterns, Iterable)
     result: tuple[Any, ...] = tuple(patterns) if several else (patterns,)  # type: ignore[arg-type]
     for pattern in result:
-        if not isinstance(pattern, str | type) or pattern == "":
+        if not isinstance(pattern, (str, type)) or pattern == "":
             raise TensorcastError(
                 f"`{name}` takes globs and classes, not {pattern!r:.60}. Write a position in the "
                 'outermost sequence as "^1", and a key at any depth as "boxes".'

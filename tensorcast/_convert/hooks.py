@@ -115,14 +115,14 @@ BEFORE, MOVE, AFTER = HOOKS = (
 
 # %% ../../nbs/internals/convert/23_hooks.ipynb #12a53c12
 _DEFAULT_CODE: set[Any] = set()
-_DEFAULT_METHODS: set[Any] = set()
+_DEFAULT_METHODS: dict[Any, None] = {}  # torch 2.8 cannot compile a test on a set
 
 
 def default_hook(function: Function) -> Function:
     "A decorator for the hooks that tensorcast supplies."
     _DEFAULT_CODE.add(function.__code__)
     if "<locals>" not in function.__qualname__:
-        _DEFAULT_METHODS.add(function)
+        _DEFAULT_METHODS[function] = None
     return function
 
 # %% ../../nbs/internals/convert/23_hooks.ipynb #82b37335
