@@ -59,7 +59,7 @@ def _children(value: Any) -> list[tuple[str, Any]]:
     children = [(f"[{key!r}]", each) for key, each in entries]
     if (attributes := _attributes(value)) is not None:
         named = {**attributes, "__getitem__": getattr(type(value), "__getitem__", None)}
-        children += [(f".{name}", each) for name, each in named.items() if "_hooks" not in name]
+        children += [(f".{name}", each) for name, each in named.items()]
     return children
 
 # %% ../../nbs/internals/loading/53_changes.ipynb #a3c0ce28

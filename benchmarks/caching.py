@@ -1,0 +1,284 @@
+"""Epochs over folders of real files, from one worker that is not persistent.
+
+`python -m benchmarks.caching WORD ...` prints the rows whose names have one of the words, and
+records nothing.
+"""
+
+import gc
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from sklearn.datasets import load_digits, load_sample_images
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+from benchmarks.timing import Setup, compare
+from tensorcast import CachedDataset, PooledCollate, named_tensors
+from tensorcast._loading.encoding import encode
+
+Epoch = Callable[[Callable[[Any], Any]], None]  # Gives each batch of one epoch to a function
+Row = dict[str, Any]
+BATCH, ROUNDS, FIRST_EPOCH = 32, 3, 0.7
+LIST = "a Python list"
+
+
+def write_photographs(folder: Path, count: int) -> None:
+    "JPEGs of about 470 × 365, cut from scikit-learn's two photographs."
+    generator, photographs = np.random.default_rng(0), load_sample_images().images
+    for index in range(count):
+        width, height, left, top = generator.integers([440, 340, 0, 0], [500, 390, 140, 37])
+        pixels = photographs[index % 2][top : top + height, left : left + width]
+        (folder / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index % 2}/{index}.jpg", quality=90)
+
+
+def write_digits(folder: Path, count: int) -> None:
+    "Colour PNGs of 32 px, from scikit-learn's digits."
+    digits = load_digits()
+    for index in range(count):
+        pixels, label = digits.images[index % 1797], digits.target[index % 1797]
+        image = Image.fromarray((pixels * 15).astype(np.uint8)).resize((32, 32)).convert("RGB")
+        (folder / str(label)).mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"{label}/{index}.png")
+
+
+class Listed(Dataset[Any]):
+    "The peer, which fills a list before training, as MONAI's `CacheDataset` does."
+
+    def __init__(self, items: list[Any], transform: Any = None, split_idx: Any = None) -> None:
+        self.items, self.transform, self.split_idx = items, transform, split_idx
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.transform(self.items[index]) if self.transform else self.items[index]
+
+
+def through(loader: Any) -> Epoch:
+    def epoch(consume: Callable[[Any], Any]) -> None:
+        for batch in loader:
+            consume(batch)
+
+    return epoch
+
+
+class TorchWork:
+    "Each of its three methods builds one contender. `nbytes` gets the size of what that holds."
+
+    ours = "CachedDataset and PooledCollate"
+
+    def __init__(self, folder: Path, fixed: list[Any], random: list[Any]) -> None:
+        self.whole = ImageFolder(folder, v2.Compose(fixed + random))
+        self.fixed = ImageFolder(folder, v2.Compose(fixed) if fixed else None)
+        augment = v2.Compose(random) if random else None
+        self.transform = augment and (lambda item: (augment(item[0]), item[1]))
+        self.loader = partial(DataLoader, batch_size=BATCH, shuffle=bool(random), num_workers=1)
+        self.count = len(self.whole)
+
+    def stock(self) -> Epoch:
+        return through(self.loader(self.whole))
+
+    def listed(self) -> Epoch:
+        items = list(self.fixed)
+        self.nbytes = lambda: sum(len(encode(item)) for item in items)
+        return through(self.loader(Listed(items, self.transform)))
+
+    def cached(self) -> Epoch:
+        dataset = CachedDataset(self.fixed, self.transform)
+        self.nbytes = lambda: stored_bytes(dataset)
+        return through(self.loader(dataset, collate_fn=PooledCollate()))
+
+
+class FastaiWork:
+    ours = "CacheItems"
+
+    def __init__(self, folder: Path, training: bool, method: str | None) -> None:
+        from fastai.vision import all as vision
+
+        steps = {
+            "crop": {"item_tfms": vision.Resize(224), "batch_tfms": vision.aug_transforms()},
+            "squish": {"item_tfms": vision.Resize(224, "squish")},
+            None: {},
+        }[method]
+        dls = vision.ImageDataLoaders.from_folder(
+            folder, valid_pct=0.02 if training else 0.95, seed=0, bs=BATCH, num_workers=1, **steps
+        )
+        self.dls, self.loader = dls, dls[0 if training else 1]
+        self.random = training and method == "crop"
+        self.count = self.loader.n
+
+    def stock(self) -> Epoch:
+        return through(self.loader)
+
+    def listed(self) -> Epoch:
+        loader = self.loader
+        loader.before_iter()
+        fetch = loader.create_item if self.random else loader.do_item
+        items = [fetch(index) for index in range(loader.n)]
+        self.nbytes = lambda: sum(len(encode(item)) for item in items)
+        rest = loader.after_item if self.random else None
+        return through(loader.new(Listed(items, None, loader.split_idx), after_item=rest))
+
+    def cached(self) -> Epoch:
+        from fastai.learner import Learner
+
+        from tensorcast.fastai import CacheItems
+
+        learn = Learner(self.dls, nn.Linear(1, 1), cbs=(callback := CacheItems()))
+        self.nbytes = lambda: stored_bytes(callback)
+
+        def epoch(consume: Callable[[Any], Any]) -> None:
+            learn.dl, learn.one_batch = self.loader, lambda index, batch: consume(batch)
+            callback.all_batches()
+
+        return epoch
+
+
+def stored_bytes(cache: Any) -> int:
+    assert repr(cache).endswith("not full)"), cache
+    return int(repr(cache).split()[-4].replace(",", ""))
+
+
+def read_every_page(batch: Any) -> None:
+    for _, tensor in named_tensors(batch):
+        torch.Tensor.as_subclass(tensor, torch.Tensor).flatten()[::1024].sum()
+
+
+def own_memory(process: psutil.Process) -> int:
+    "What it has in memory, apart from mapped files."
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def watched(epoch: Epoch) -> dict[str, float]:
+    "Seconds to an epoch's first batch, and the most that its worker adds to what it inherits."
+    parent, times, sizes = psutil.Process(), [], [0]
+    others, inherited = parent.children(), own_memory(parent)
+
+    def look(batch: Any) -> None:
+        times.append(time.perf_counter())
+        sizes.extend(own_memory(p) - inherited for p in parent.children() if p not in others)
+
+    start = time.perf_counter()
+    epoch(look)
+    return {"first_batch": times[0] - start, "worker": max(sizes)}
+
+
+def measure(setup: Setup, name: str, work: Any, speed: float) -> Iterator[Row]:
+    "Times are for one item. `first_batch` counts from before the contender is built."
+    epochs, notes = {}, {}
+    for each, build in {"stock": work.stock, "tensorcast": work.cached, LIST: work.listed}.items():
+        work.nbytes, start = int, time.perf_counter()
+        epoch = build()
+        built = time.perf_counter() - start
+        first = watched(epoch)
+        later = watched(epoch) if each == "tensorcast" else first
+        notes[each] = later | {"first_batch": built + first["first_batch"], "held": work.nbytes()}
+        epochs[each] = partial(epoch, read_every_page)
+
+    def first_epoch() -> None:
+        work.cached()(read_every_page)
+
+    times = setup.in_turns({**epochs, "first epoch": first_epoch}, ROUNDS)
+    times = {each: [s / work.count for s in seconds] for each, seconds in times.items()}
+    first = {"tensorcast": times.pop("first epoch"), "stock": times["stock"]}
+    yield compare(name, times, against="stock", at_most=1 / speed, ours=work.ours, **notes)
+    yield compare(f"{name}, against a list", times, against=LIST, at_most=1, ours=work.ours)
+    yield compare(f"{name}, first epoch", first, at_most=1 / FIRST_EPOCH, ours=work.ours)
+
+
+def ten_times(setup: Setup, folder: Path, fixed: list[Any]) -> Iterator[Row]:
+    "The larger folder has ten links to each file."
+    larger = folder.with_name("ten times")
+    for file in folder.glob("*/*"):
+        (larger / file.parent.name).mkdir(parents=True, exist_ok=True)
+        for copy in range(10):
+            os.link(file, larger / file.parent.name / f"{copy}-{file.name}")
+    works = {"tensorcast": TorchWork(larger, fixed, []), "a tenth": TorchWork(folder, fixed, [])}
+    epochs = {each: work.cached() for each, work in works.items()}
+    times = setup.in_turns({each: partial(e, read_every_page) for each, e in epochs.items()}, 5)
+    times = {each: [s / works[each].count for s in seconds] for each, seconds in times.items()}
+    notes = {each: watched(epochs[each]) | {"held": work.nbytes()} for each, work in works.items()}
+    yield compare("ten times the items", times, at_most=1.1, ours=TorchWork.ours, **notes)
+
+
+def whole_fit(setup: Setup, folder: Path) -> Iterator[Row]:
+    "Five epochs from an empty cache, with validation."
+    from fastai.vision import all as vision
+
+    from tensorcast.fastai import CacheItems
+
+    files = sorted(folder.glob("*/*"))[::2]
+    dls = vision.ImageDataLoaders.from_path_func(
+        folder,
+        files,
+        vision.parent_label,
+        seed=0,
+        item_tfms=vision.Resize(64),
+        bs=setup.pick(BATCH, 4),
+        num_workers=1,
+    )
+
+    def fit(cached: bool) -> None:
+        convs = [vision.ConvLayer(a, b, stride=2) for a, b in [(3, 16), (16, 32), (32, 64)]]
+        model = nn.Sequential(*convs, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2))
+        learn = vision.Learner(dls, model, cbs=CacheItems() if cached else None)
+        with learn.no_bar(), learn.no_logging():
+            learn.fit(setup.pick(5, 1))
+
+    times = setup.in_turns({"tensorcast": partial(fit, True), "stock": partial(fit, False)}, ROUNDS)
+    yield compare("fastai, a whole fit of a small model", times, ours=FastaiWork.ours)
+
+
+def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
+    centre, to_tensor = [v2.Resize(256), v2.CenterCrop(224)], [v2.PILToTensor()]
+    floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.45] * 3, [0.22] * 3)]
+    flip = [v2.RandomHorizontalFlip(), *to_tensor, *floats]
+    with tempfile.TemporaryDirectory() as root:
+        jpegs, pngs = Path(root, "jpeg"), Path(root, "png")
+        write_photographs(jpegs, setup.pick(768, 40))
+        write_digits(pngs, setup.pick(3594, 40))
+
+        def row(speed: float, work: Any, *args: Any) -> Any:
+            return lambda name: measure(setup, name, work(*args), speed)
+
+        rows = {
+            "JPEG validation, uint8": row(9, TorchWork, jpegs, centre + to_tensor, []),
+            "JPEG validation, float": row(4.5, TorchWork, jpegs, centre + to_tensor + floats, []),
+            "JPEG training, RandomResizedCrop": row(
+                1.6, TorchWork, jpegs, [], [v2.RandomResizedCrop(224), *flip]
+            ),
+            "PNG validation": row(4.5, TorchWork, pngs, to_tensor + floats, []),
+            "PNG training": row(1.6, TorchWork, pngs, [], [v2.RandomCrop(32, 4), *flip]),
+            "ten times the items": lambda _: ten_times(setup, jpegs, centre + to_tensor),
+            "fastai, JPEG training": row(1.2, FastaiWork, jpegs, True, "crop"),
+            "fastai, JPEG validation": row(2, FastaiWork, jpegs, False, "crop"),
+            "fastai, squished training": row(2.3, FastaiWork, jpegs, True, "squish"),
+            "fastai, PNG training": row(2, FastaiWork, pngs, True, None),
+            "fastai, a whole fit": lambda _: whole_fit(setup, jpegs),
+        }
+        for name, results in rows.items():
+            if any(word in name for word in words):
+                yield from results(name)
+                gc.collect()  # A Learner is a cycle, and holds its cache until then
+
+
+if __name__ == "__main__":
+    from benchmarks.__main__ import line
+
+    torch.set_num_threads(1)
+    for result in run(Setup(torch.device("cpu")), tuple(sys.argv[1:]) or ("",)):
+        print(line(result), flush=True)
