@@ -24,6 +24,7 @@ GROUPS = {
         "ops",
         "loading",
         "pooling",
+        "caching",
         "amp",
         "samples",
         "collecting",

@@ -21,6 +21,13 @@ from ._loading.items import ItemCache
 from ._loading.store import summary
 from .errors import TensorcastError
 
+# %% ../nbs/api/03_cache.ipynb #a2f913ac
+_MADE: Counter[str | None] = Counter()
+_LIVING: WeakSet[ItemCache] = WeakSet()
+
+if hasattr(os, "register_at_fork"):  # Inside a `Subset`, nothing else looks before workers start
+    os.register_at_fork(before=lambda: [cache.refresh() for cache in [*_LIVING]])
+
 # %% ../nbs/api/03_cache.ipynb #7db736e0
 class CachedDataset(Dataset[Any]):
     "The items of `dataset`, each fetched once and then read from a cache that all workers share."
@@ -92,10 +99,3 @@ class CachedDataset(Dataset[Any]):
     def __repr__(self) -> str:
         self._cache.refresh()
         return f"CachedDataset({type(self.dataset).__name__}, {summary([self._cache.store])})"
-
-# %% ../nbs/api/03_cache.ipynb #a2f913ac
-_MADE: Counter[str | None] = Counter()
-_LIVING: WeakSet[ItemCache] = WeakSet()
-
-if hasattr(os, "register_at_fork"):  # Inside a `Subset`, nothing else looks before workers start
-    os.register_at_fork(before=lambda: [cache.refresh() for cache in [*_LIVING]])

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['CacheItems', 'CastToTensor']
 
-# %% ../nbs/api/21_fastai.ipynb #10215f94
+# %% ../nbs/api/21_fastai.ipynb #a5938d8e
 import inspect
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -19,7 +18,7 @@ from ._batch.walk import Path, extend
 from ._convert.hooks import BEFORE, Steps, settled
 from ._convert.second_move import stop_second_move
 from ._loading.folders import Folder
-from ._loading.pipelines import CachedPipeline, check_loader, steps_of
+from ._loading.pipelines import CachedBatches, CachedPipeline, check_loader, steps_of
 from ._loading.store import summary
 from .errors import TensorcastError, locate, warn
 from .loader import DeviceLoader
@@ -72,12 +71,12 @@ class CacheItems(Callback):  # type: ignore[misc]
         learn, loader = self.learn, _innermost(self.learn.dl)
         loaders = [*map(_innermost, getattr(learn.dls, "loaders", ()))]
         if pipeline := self.run and self._caches.pipeline(loader, loaders):
-            loader.do_item = partial(pipeline.do_item, loader)
+            loader.create_batches = CachedBatches(pipeline, loader).create_batches
         try:
             type(learn).all_batches(learn)
         finally:
             if pipeline:
-                del loader.do_item
+                del loader.create_batches
 
 # %% ../nbs/api/21_fastai.ipynb #852d7780
 def _is_temporary() -> bool:
@@ -270,7 +269,7 @@ def _identity(loader: Any) -> tuple[int, ...]:
     "The same for a loader and for the copies that `get_preds` and `tta` make of it."
     return tuple(map(id, [getattr(loader, "dataset", loader), *steps_of(loader)]))
 
-# %% ../nbs/api/21_fastai.ipynb #08f696ca
+# %% ../nbs/api/21_fastai.ipynb #cee5ea40
 class _Caches:
     "A pipeline for each loader and split. It is None where nothing can be cached."
 

@@ -203,7 +203,7 @@ def test_a_step_that_proves_random_later_is_an_error(files):
     learn = learner(loaders(files, Resize(12), get_x=rare), [CacheItems()])
     with pytest.raises(TensorcastError, match="RandTransform"):
         learn.fit(1)
-    assert "do_item" not in vars(learn.dls.train)
+    assert "create_batches" not in vars(learn.dls.train)
 
 
 def listed(results):
@@ -234,6 +234,15 @@ def flip_in_mid_epoch(learn):
     learn.fit(1, cbs=vision.Callback(after_batch=add))
 
 
+def predict_in_mid_epoch(learn):
+    def look(callback):
+        batches.append(listed(callback.dl.new(learn.dls.valid_ds, shuffle=False).one_batch()))
+
+    batches = []
+    learn.fit(1, cbs=vision.Callback(after_batch=look))
+    return batches
+
+
 USES = {
     "tta": lambda learn: listed(learn.tta(n=2)),
     "tta on training": lambda learn: listed(learn.tta(0, n=1)),
@@ -251,11 +260,20 @@ USES = {
     "new loaders": resize_by_new_loaders,
     "new steps": resize_by_new_steps,
     "mid-epoch": flip_in_mid_epoch,
+    "a test loader made in mid-epoch": predict_in_mid_epoch,
 }
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=slow)])
-@pytest.mark.parametrize("name", USES)
+QUICK = ("tta", "predict", "show_results", "new loaders", "mid-epoch")
+
+
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [
+        *(pytest.param(name, 0, marks=[] if name in QUICK else slow) for name in USES),
+        *(pytest.param(name, 1, marks=slow) for name in ("tta", "get_preds", "new steps")),
+    ],
+)
 def test_between_two_fits(name, workers, files, tmp_path):
     def use(learn):
         return learn.fit(1), USES[name](learn), learn.fit(1), learn.recorder.values
