@@ -65,7 +65,8 @@ def refusal(path: Sequence[str], message: str) -> Exception:
 
 # %% ../nbs/api/20_errors.ipynb #2d6be92b
 _NOT_USERS = """tensorcast torch torchdata fastai fastcore lightning pytorch_lightning
-lightning_fabric lightning_utilities accelerate transformers tqdm contextlib functools"""
+lightning_fabric lightning_utilities accelerate transformers tqdm contextlib functools
+multiprocessing"""
 
 
 def warn(message: str, category: type[Warning] = TensorcastWarning) -> None:

@@ -49,14 +49,14 @@ class CacheItems(Callback):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learn" and self.learn is not None:
-            vars(self.learn).pop("all_batches", None)
-        vars(self)[name] = value
+            self.learn.__dict__.pop("all_batches", None)
+        self.__dict__[name] = value
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_caches"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _caches=_Caches(state["max_bytes"]))
+        self.__dict__.update(state, _caches=_Caches(state["max_bytes"]))
 
     def __repr__(self) -> str:
         stores = [each.cache.store for each in self._caches.pipelines.values() if each]

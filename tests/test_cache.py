@@ -302,6 +302,32 @@ def test_labels_that_change_in_every_epoch_under_a_subset_with_workers():
             assert epoch(subset, num_workers=1)[131] == label
 
 
+def test_the_repr_counts_what_workers_with_their_own_settings_stored():
+    def start(worker):
+        torch.utils.data.get_worker_info().dataset.set_epoch(1)
+
+    dataset = CachedDataset(Scaled(9))
+    assert epoch(dataset, num_workers=1, worker_init_fn=start) == list(range(1, 10))
+    assert "(Scaled, 9 items" in repr(dataset)
+    assert epoch(dataset) == list(range(9))
+
+
+def test_a_generator_that_a_worker_is_given_is_no_change_and_is_watched():
+    def start(worker):
+        torch.utils.data.get_worker_info().dataset.dataset.generator = np.random.RandomState(worker)
+
+    inner = Made(9, lambda index: inner.draws and inner.generator.rand() > 2)
+    inner.draws = False
+    dataset = CachedDataset(inner)
+    epoch(dataset), epoch(dataset, num_workers=1, worker_init_fn=start)
+    assert len(dataset._cache.store) == 9
+    assert dataset._cache.store.path.exists()
+    del dataset
+    inner.draws = True
+    with pytest.raises(TensorcastError, match="a generator that the dataset holds"):
+        epoch(CachedDataset(inner), num_workers=1, worker_init_fn=start)
+
+
 def test_an_edit_in_a_table_is_seen():
     table = pd.DataFrame({"label": range(200), "file": "a.jpg"})
     dataset = CachedDataset(Made(200, lambda index: table.label[index]))
@@ -448,7 +474,7 @@ def test_one_name_never_mixes_different_datasets():
 def test_ranks_share_a_name_only_if_their_datasets_are_alike():
     def rank(count):
         dataset = CachedDataset(Scaled(count), name="ranks")
-        held = repr(dataset).split(", ")[1]
+        held = len(dataset._cache.store)
         epoch(dataset), found.put(held), finished.wait(60)
 
     found, finished = multiprocessing.Queue(), multiprocessing.Event()
@@ -457,7 +483,7 @@ def test_ranks_share_a_name_only_if_their_datasets_are_alike():
     finished.set()
     for process in ranks:
         process.join()
-    assert held == ["0 items", "9 items", "0 items"]
+    assert held == [0, 9, 0]
 
 
 @pytest.mark.parametrize("launcher", ["TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"])

@@ -70,7 +70,7 @@ def _differ(first: Any, second: Any) -> bool:
         return True
 
 # %% ../../nbs/internals/loading/53_changes.ipynb #72482464
-_CONSTANT = str | int | float | tuple | None
+_CONSTANT = (str, int, float, tuple, type(None))
 
 
 def _replaced(now: dict[str, Any], saved: dict[str, Any]) -> list[str]:
@@ -161,6 +161,10 @@ class Watch:
         "The random generators that the dataset holds."
         found = filter(_is_generator, self.values.values())
         return [getattr(each, "bit_generator", each) for each in found]
+
+    def that_matter(self, changes: list[str]) -> list[str]:
+        "Without new generators, as MONAI gives each worker: a fixed dataset does not use them."
+        return [path for path in changes if not _is_generator(self.values.get(path))]
 
     def digest(self, before: str = "", changes: Iterable[str] = ("",)) -> str:
         "A name for these settings: from all of them, or from the name `before` and the changes."

@@ -49,7 +49,7 @@ def _image(cls: Any, data: bytearray, mode: str, size: Any, attributes: dict[str
     image = cls.__new__(cls)
     vars(image).update(attributes)
     if mode in _RAW_MODES and data:  # `frombuffer` would give a read-only image of mode RGBX
-        image.im = Image.core.map_buffer(data, size, "raw", 0, (mode, 0, 1))
+        image.im = Image.core.map_buffer(data, size, "raw", 0, (mode, 0, 1))  # type: ignore[attr-defined]
     else:
         image.im = Image.frombytes(mode, size, data).im
     if image.palette:
@@ -102,7 +102,8 @@ def _values(item: Any) -> Any:
         return [_values(value) for value in item]
     if isinstance(item, set | frozenset):
         return item
-    if type(item).__reduce_ex__ is object.__reduce_ex__ and not callable(item):
+    cls: Any = type(item)
+    if cls.__reduce_ex__ is object.__reduce_ex__ and not callable(item):
         return _values(get_attributes(item)) or encode(item)
     return encode(item)
 

@@ -85,7 +85,9 @@ class ItemCache:
         if self.pid != os.getpid():
             self._start(self.version)
         if changes := self.watch.changes(None if self.new_epoch else items):
-            old, self.watch = self.store, Watch(self.dataset, self.watch.ignored)
+            self.watch = Watch(self.dataset, self.watch.ignored)
+        if changes := self.watch.that_matter(changes):
+            old = self.store
             old.discard()
             self._start(self.watch.digest(self.version, changes))
             if len(old) and get_worker_info() is None:

@@ -93,8 +93,12 @@ def store_at(folder: Folder, version: str) -> Store:
     store.open()
     return store
 
-# %% ../../nbs/internals/loading/52_store.ipynb #95e584fc
-def summary(stores: list[Store]) -> str:
+# %% ../../nbs/internals/loading/52_store.ipynb #2947252a
+def summary(known: list[Store]) -> str:
+    "Of these and the rest in their folder. A `worker_init_fn` can give workers their own version."
+    stores = {*known}
+    for folder in {store.folder for store in known}:
+        stores |= {store_at(folder, path.name) for path in folder.path.glob("?" * 24)}
     items, nbytes = sum(map(len, stores)), sum(map(Store.nbytes, stores))
     state = "full" if any(map(Store.is_full, stores)) else "not full"
     return f"{items:,} items, {nbytes:,} bytes, {state}"
