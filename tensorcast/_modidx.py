@@ -1094,6 +1094,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'tensorcast/_loading/pipelines.py'),
                                                'tensorcast._loading.pipelines.CachedPipeline._random_steps': ( 'internals/loading/pipelines.html#cachedpipeline._random_steps',
                                                                                                                'tensorcast/_loading/pipelines.py'),
+                                               'tensorcast._loading.pipelines.CachedPipeline.do_item': ( 'internals/loading/pipelines.html#cachedpipeline.do_item',
+                                                                                                         'tensorcast/_loading/pipelines.py'),
                                                'tensorcast._loading.pipelines.CachedPipeline.has_changed': ( 'internals/loading/pipelines.html#cachedpipeline.has_changed',
                                                                                                              'tensorcast/_loading/pipelines.py'),
                                                'tensorcast._loading.pipelines.CachedPipeline.items': ( 'internals/loading/pipelines.html#cachedpipeline.items',

@@ -111,8 +111,11 @@ class CachedPipeline:
         self.cache.count()
         return changed
 
+    def do_item(self, loader: Any, index: Any) -> Any:
+        return next(self.items(loader, [index]), None)
+
     def items(self, loader: Any, indices: list[Any]) -> Iterator[Any]:
-        "What `loader.do_item` gives for each index. None stands for an item that is skipped."
+        "What fastai's `do_item` gives for each index. A skipped item is None, or is left out."
         from fastai.data.load import SkipItemException
 
         split_idx = loader.after_item.split_idx if self.steps else self.split_idx
@@ -120,7 +123,7 @@ class CachedPipeline:
         found = _cached_items(self.cache, indices) if same else [None] * len(indices)
         for index, item in zip(indices, found, strict=True):
             if item is None:
-                yield loader.do_item(index)
+                yield type(loader).do_item(loader, index)
                 continue
             with suppress(SkipItemException):
                 for step in self.rest:
