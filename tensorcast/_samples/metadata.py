@@ -56,7 +56,7 @@ def monai_metadata(samples: Sequence[Any]) -> dict[str, Any]:
 # %% ../../nbs/internals/samples/35_metadata.ipynb #255fc596
 def refuse_untracked_padding(parts: Sequence[Any], whole: Any, dim: int, fill: Fill) -> None:
     "Raise if a MetaTensor among `parts` was padded to make `whole`, which joins them along `dim`."
-    for part in parts:
+    for part in parts if fill.value is not None else ():
         if is_monai(part.__class__) and (fill.side == "left" or any(part.applied_operations)):
             shape = (1, *part.shape)[-whole.ndim :]  # A sample lacks the batch's dimension
             if any(n != whole.shape[d] for d, n in enumerate(shape) if d != dim and part.numel()):

@@ -116,21 +116,22 @@ def pad_rows(
     parts: list[Any], dim: int, fill: Fill, picks: Any = None, pool: Any = None, shape: Any = None
 ) -> Any:
     "The parts joined along `dim`, and padded to the largest, or to `shape`, in the others."
-    shapes = {(*x.shape[:dim], 0, *x.shape[dim + 1 :]) for x in parts}
+    forms = [tuple(part.shape) for part in parts]  # Quicker to slice than a `torch.Size`
+    shapes = {(*form[:dim], 0, *form[dim + 1 :]) for form in forms}
     shape = shape or largest(shapes)
     if len(parts) > 1 and picks is None and any(getattr(x, "requires_grad", 0) for x in parts):
         return torch.cat([pad_rows([x], dim, fill, shape=shape) for x in parts], dim)
-    sizes = [part.shape[dim] for part in parts]
+    sizes = [form[dim] for form in forms]
     whole = (*shape[:dim], sum(sizes) if picks is None else len(picks), *shape[dim + 1 :])
     result = blank(parts, whole, None if shapes == {shape} else fill.value, pool)
     target = _indexable(result)
     if picks is not None:
         places = torch.full((sum(sizes),), -1, device="cpu")
         places[picks] = torch.arange(len(picks), device="cpu")
-    for part, rows in zip(parts, slices_of(sizes), strict=True):
-        index: list[Any] = [*map(slice, part.shape)]
+    for part, form, rows in zip(parts, forms, slices_of(sizes), strict=True):
+        index: list[Any] = [*map(slice, form)]
         if fill.side == "left":
-            index = [slice(end - n, end) for end, n in zip(shape, part.shape, strict=True)]
+            index = [slice(end - n, end) for end, n in zip(shape, form, strict=True)]
         index[dim] = rows
         if picks is not None:
             own = places[rows]
@@ -150,7 +151,7 @@ def check_side(key: Any, parts: Sequence[Any], mask: Any, fill: Fill) -> None:
     widths = (x.shape[-1] if hasattr(x, "shape") else len(x) for x in parts)
     if unreadable or all(width in (0, mask.shape[1]) for width in widths):
         return
-    if not mask[:, 0].all() and mask[mask[:, 0] == 0].any():
+    if not all(mask[:, 0].tolist()) and mask[mask[:, 0] == 0].any():
         warn(
             f"`{key}` is padded on the left, and more padding was added on the right. Pass "
             '`padding_side="left"`, or "right" if you mean that.',
@@ -185,10 +186,11 @@ def _joined_rows(parts: list[Any], dim: int, fill: Fill, picks: list[int] | None
     else:
         parts = in_one_dtype(parts) if len({part.dtype for part in parts}) > 1 else parts
         full = [part for part in parts if part.shape != (0,)] or parts
-        ragged = len({(*x.shape[:dim], *x.shape[dim + 1 :]) for x in full}) > 1
-        one_device = len({getattr(part, "device", None) for part in full}) == 1
-        if one_device and (fill.value is not None if ragged else picks is not None):
-            return pad_rows(full, dim, fill, picks)
+        if fill.value is not None or picks is not None:
+            ragged = len({(*x.shape[:dim], *x.shape[dim + 1 :]) for x in full}) > 1
+            one_device = len({getattr(part, "device", None) for part in full}) == 1
+            if one_device and (fill.value is not None if ragged else picks is not None):
+                return pad_rows(full, dim, fill, picks)
         if is_array(first):
             return _numpy_for(parts).concatenate(full, dim)
         return torch.cat(parts, dim) if first.ndim else torch.stack(parts)
