@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -41,8 +41,7 @@ def sharing() -> Iterator[None]:
 # %% ../../nbs/internals/loading/40_buffers.ipynb #9c632d05
 def _mapped(descriptor: int) -> torch.UntypedStorage:
     file, nbytes = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size
-    storage: torch.UntypedStorage = torch.UntypedStorage.from_file(file, True, nbytes)
-    return storage
+    return cast(torch.UntypedStorage, torch.UntypedStorage.from_file(file, True, nbytes))
 
 # %% ../../nbs/internals/loading/40_buffers.ipynb #94564b6d
 def _received(sent: Any) -> torch.UntypedStorage:

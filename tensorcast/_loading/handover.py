@@ -41,6 +41,7 @@ class Parcel:
     "A batch on its way from a worker."
 
     __slots__ = ("_message",)
+    _message: tuple[Any, ...]
 
     def __init__(self, *message: Any) -> None:
         object.__setattr__(self, "_message", message)

@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from .._base.foreign import inside_fabric
+from .._base.foreign import inside_fabric, lineage
 from tensorcast._base.torch_private import (
     PROGRESS,
     has_lost_a_worker,
@@ -135,6 +135,8 @@ class Source:
     def handover(self) -> str:
         "Whether the batches come by the hand-over, in words."
         loader = self.base
+        if "fastai.DataLoader" in lineage(type(loader)):
+            return "no hand-over in fastai's workers"
         if not getattr(loader, "num_workers", not isinstance(loader, Sequence | Iterator)):
             return "no workers"
         if iterates_as_stock(loader) or isinstance(getattr(loader, "collate_fn", None), Handover):
