@@ -1676,6 +1676,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'tensorcast/_samples/stacking.py'),
                                               'tensorcast._samples.stacking.UnlikeError': ( 'internals/samples/stacking.html#unlikeerror',
                                                                                             'tensorcast/_samples/stacking.py'),
+                                              'tensorcast._samples.stacking._bytes_of': ( 'internals/samples/stacking.html#_bytes_of',
+                                                                                          'tensorcast/_samples/stacking.py'),
                                               'tensorcast._samples.stacking._padded': ( 'internals/samples/stacking.html#_padded',
                                                                                         'tensorcast/_samples/stacking.py'),
                                               'tensorcast._samples.stacking._padded_vectors': ( 'internals/samples/stacking.html#_padded_vectors',

@@ -7,7 +7,6 @@ __all__ = ['collate']
 
 # %% ../nbs/api/10_collation.ipynb #b5a17141
 from collections.abc import Iterable, Mapping, Sequence, Set
-from contextlib import suppress
 from functools import partial
 from numbers import Number
 from operator import itemgetter
@@ -83,7 +82,7 @@ def _as_tensor(numbers: Any) -> Tensor:
 # %% ../nbs/api/10_collation.ipynb #a1e0bbc3
 def _columns(values: Sequence[Any], kind: Kind) -> tuple[list[Any], list[Any]]:
     "The keys of the samples, which may differ in order, and for each what they all have there."
-    with suppress(KeyError, TypeError, IndexError):
+    try:
         if kind is not DICT:
             keys, kinds = list(kind.flatten(values[0])[0]), map(kind_of, map(type, values))
             opened = [(k.without_cached or k).flatten(v) for k, v in zip(kinds, values)]  # noqa: B905
@@ -92,6 +91,8 @@ def _columns(values: Sequence[Any], kind: Kind) -> tuple[list[Any], list[Any]]:
                 return keys, [*map(list, zip(*rows, strict=True))]
         elif sum(map(len, values)) == len(values[0]) * len(values):
             return list(values[0]), [list(map(itemgetter(key), values)) for key in values[0]]
+    except (KeyError, TypeError, IndexError):
+        pass
     raise UnlikeError("the samples have different keys here.")
 
 # %% ../nbs/api/10_collation.ipynb #9cf11cf4

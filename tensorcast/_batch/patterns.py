@@ -187,7 +187,7 @@ def padding(
     if samples != () or shared != ():
         samples, shared = as_patterns("samples", samples), as_patterns("shared", shared)
     if pad is None or not hasattr(pad, "items"):
-        value = None if pad is None else _as_fill(pad)
-        return _padding((), samples, shared), Fill(value, side, multiple)
+        fill = NO_FILL if pad is None else Fill(_as_fill(pad), side, multiple)
+        return _padding((), samples, shared), fill
     pairs = tuple((key, _as_fill(value)) for key, value in pad.items())
     return _padding(pairs, samples, shared), Fill(None, side, multiple)

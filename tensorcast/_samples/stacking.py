@@ -7,6 +7,7 @@ __all__ = ['active_pool', 'UnlikeError', 'RaggedError', 'stack_data', 'stack_ten
 
 # %% ../../nbs/internals/samples/39_stacking.ipynb #c55e2b94
 import ctypes
+import sys
 from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -34,11 +35,19 @@ class UnlikeError(TensorcastError):
 class RaggedError(UnlikeError):
     "Samples differ in the length of a field, which can also be padded."
 
-# %% ../../nbs/internals/samples/39_stacking.ipynb #541298fb
+# %% ../../nbs/internals/samples/39_stacking.ipynb #9c65a2c5
 # A worker's pool, while it collates. Its `empty` gives memory that is sent without a copy.
 active_pool: ContextVar[Any] = ContextVar("active_pool", default=None)
 
 
+_MEMORY = ctypes.c_char * sys.maxsize  # One class for all sizes, since making one is slow
+
+
+def _bytes_of(dense: Tensor) -> memoryview:
+    "Valid while the caller holds `dense`, and does not share its memory."
+    return memoryview(_MEMORY.from_address(dense.data_ptr())).cast("B")[: dense.nbytes]
+
+# %% ../../nbs/internals/samples/39_stacking.ipynb #541298fb
 def _padded_vectors(tensors: Any, lengths: list[int], longest: int, fill: Fill) -> Tensor | None:
     "The padded stack, or `None` where a copy of bytes would be wrong."
     flat = torch.cat(tensors)
@@ -46,12 +55,13 @@ def _padded_vectors(tensors: Any, lengths: list[int], longest: int, fill: Fill) 
         return None
     value, left = fill.value if min(lengths) < longest else None, fill.side == "left"
     result: Tensor = blank([flat], (len(tensors), longest), value, active_pool.get())
-    source, row, itemsize = flat.data_ptr(), result.data_ptr(), flat.itemsize
-    step = longest * itemsize
-    for length in lengths:
+    source, target, itemsize = _bytes_of(flat), _bytes_of(result), flat.itemsize
+    start, step = 0, longest * itemsize
+    for row, length in enumerate(lengths):
         size = length * itemsize
-        ctypes.memmove(row + step - size if left else row, source, size)
-        source, row = source + size, row + step
+        place = (row + 1) * step - size if left else row * step
+        target[place : place + size] = source[start : start + size]
+        start += size
     return result
 
 # %% ../../nbs/internals/samples/39_stacking.ipynb #a918c9f8
