@@ -114,7 +114,7 @@ class FastaiWork:
             None: {},
         }[method]
         dls = vision.ImageDataLoaders.from_folder(
-            folder, valid_pct=0.02 if training else 0.95, seed=0, bs=BATCH, num_workers=1, **steps
+            folder, valid_pct=0.5 if training else 0.95, seed=0, bs=BATCH, num_workers=1, **steps
         )
         self.dls, self.loader = dls, dls[0 if training else 1]
         self.random = training and method == "crop"

@@ -20,7 +20,6 @@ from pathlib import Path
 
 import cached as data
 import numpy as np
-import pandas as pd
 import psutil
 import pytest
 import torch
@@ -244,6 +243,11 @@ def test_a_generator_that_is_seeded_for_each_item_is_not_random():
     assert epoch(CachedDataset(dataset)) == epoch(dataset)
 
 
+def test_a_random_dataset_is_refused_when_the_whole_job_runs_in_a_thread():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(TensorcastError, match="Python's generator"):
+        pool.submit(lambda: CachedDataset(Made(9, RANDOM["Python"]()))[0]).result()
+
+
 def test_threads_may_draw_while_another_fetches():
     def make(index):
         other.submit(random.random).result()
@@ -329,7 +333,7 @@ def test_a_generator_that_a_worker_is_given_is_no_change_and_is_watched():
 
 
 def test_an_edit_in_a_table_is_seen():
-    table = pd.DataFrame({"label": range(200), "file": "a.jpg"})
+    table = pytest.importorskip("pandas").DataFrame({"label": range(200), "file": "a.jpg"})
     dataset = CachedDataset(Made(200, lambda index: table.label[index]))
     epoch(dataset)
     table.loc[131, "label"] = 0

@@ -63,6 +63,7 @@ class ItemCache:
         self, dataset: Any, folder: Folder, ignored: Iterable[str] = (), label: str = ""
     ) -> None:
         self.dataset, self.folder, self.watch = dataset, folder, Watch(dataset, ignored)
+        self.thread = threading.get_ident()
         self._start(self.watch.digest(label))
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -71,7 +72,7 @@ class ItemCache:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.dataset, self.folder, ignored, version = state
-        self.watch = Watch(self.dataset, ignored)
+        self.watch, self.thread = Watch(self.dataset, ignored), threading.get_ident()
         self._start(version)
 
     def _start(self, version: str) -> None:
@@ -129,7 +130,7 @@ class ItemCache:
             moved = [
                 name for name, now in _generator_states().items() if before.get(name, now) != now
             ]
-            if moved and threading.current_thread() is threading.main_thread():
+            if moved and threading.get_ident() in (self.thread, threading.main_thread().ident):
                 raise _refuse_random(f"fetching an item moved {moved[0]}'s generator")
             if twice := [*misses][: self.misses_to_check]:
                 self._fetch_again([misses[key] for key in twice], [fresh[key] for key in twice])
