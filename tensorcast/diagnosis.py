@@ -363,7 +363,7 @@ def _examine(report: Diagnosis, trial: Trial, batch: Any, seconds: float) -> Non
 
 # %% ../nbs/api/17_diagnosis.ipynb #4b0321c9
 def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
-    from tensorcast.loader_diagnosis import report_on, timer_for  # That module imports this one
+    from tensorcast.loader_diagnosis import examine_loader  # That module imports this one
 
     model, callbacks = learn.model, {each.name: each for each in learn.cbs}
 
@@ -372,9 +372,9 @@ def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
         output = model(*batch[:inputs])
         return learn.loss_func(output[0] if "rnn" in callbacks else output, *batch[inputs:])
 
-    cached = "cache_items" in callbacks
-    with timer_for(learn.dls.train, seconds, cached) as timer, ExitStack() as stack:
-        loader, batch = report_on(timer), timer.batch
+    loader, run = examine_loader(learn.dls.train, seconds, "cache_items" in callbacks)
+    with ExitStack() as stack:
+        batch = run.batch
         stack.enter_context(preserved(learn.loss_func))
         if (first := next(model.parameters(), None)) is not None:  # Move both, as `fit` does
             stack.callback(model.to, first.device)
@@ -384,6 +384,7 @@ def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
             batch = vars(cast).get("transfer", to_plain)(batch)
         report = diagnose(model, batch, step=step, seconds=seconds / 2)
     report.step, report.loader = "learn.loss_func(learn.model(*xb), *yb)", loader
-    report.waiting = timer.waiting(report.given.seconds if report.given else 0)
+    working = report.given.seconds if report.given else 0
+    report.waiting = 1 - working / run.average(working)
     report.findings += loader.findings if report.waiting > 0.1 else []
     return report

@@ -9,13 +9,13 @@ __all__ = ['diagnose_loader', 'LoaderDiagnosis']
 import copy
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from ._base.arguments import as_positive
@@ -25,7 +25,7 @@ from ._base.torch_private import iterates_as_stock
 from ._loading.changes import Watch
 from ._loading.folders import Folder
 from ._loading.pipelines import CachedPipeline, check_loader
-from ._loading.timing import Run, Setup, Timer, from_fastai, from_torch, keep_state
+from ._loading.timing import Run, Setup, from_fastai, from_torch, keep_state, run, warmed
 from .cache import CachedDataset
 from .diagnosis import Finding, show_findings
 from .errors import TensorcastError
@@ -38,11 +38,10 @@ from .tree import named_tensors
 def diagnose_loader(
     loader: Any,  # A torch DataLoader or a subclass, a `DeviceLoader`, or fastai's loader
     *,
-    seconds: float = 10.0,  # About how long to spend. It needs at least one batch
+    seconds: float = 10.0,  # About how long to spend. It needs two batches from each worker
 ) -> "LoaderDiagnosis":
     "Time `loader`, and report where a batch's time goes and what would help."
-    with timer_for(loader, as_positive("seconds", seconds, or_zero=True)) as timer:
-        return report_on(timer)
+    return examine_loader(loader, as_positive("seconds", seconds, or_zero=True))[0]
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #43695c0e
 @dataclass(repr=False)
@@ -69,10 +68,9 @@ class LoaderDiagnosis:
         return "\n".join(lines + (show_findings(self.findings) or nothing))
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #3d25d478
-@contextmanager
-def timer_for(loader: Any, seconds: float, cache_items: bool = False) -> Iterator[Timer]:
-    "The timings of `loader`, in a context that puts back its dataset's state and all generators."
-    wrapped, length = False, None
+def _setup_of(loader: Any, stack: ExitStack) -> Setup:
+    "The parts of `loader`. `stack` will put back its dataset's state, and all generators."
+    wrapped = False
     while isinstance(loader := inside_fabric(loader), DeviceLoader):
         loader, wrapped = loader.loader, True
     fastai = "fastai.DataLoader" in lineage(type(loader))
@@ -82,25 +80,21 @@ def timer_for(loader: Any, seconds: float, cache_items: bool = False) -> Iterato
             "a dataset in a DataLoader, and of fastai's DataLoaders pass `dls.train`."
         )
     device = torch.device((fastai and loader.device) or "cpu")
-    with ExitStack() as stack:
-        stack.enter_context(random_state_kept([] if device.type in ("cpu", "meta") else [device]))
-        keep_state(stack, loader.dataset, loader if fastai else loader.collate_fn)
-        setup = from_fastai(loader) if fastai else from_torch(loader)
-        parts = Watch([loader.dataset, None if fastai else setup.collate]).values.values()
-        if setup.indices is None and any(isinstance(part, Iterator) for part in parts):
-            raise TensorcastError(
-                f"this {type(loader.dataset).__name__} can be read only once, so timing would use "
-                "it up. Have its `__iter__` open the source anew each time."
-            )
-        setup.cached = any(isinstance(part, CachedDataset) for part in parts)
-        pooled = any(isinstance(part, PooledCollate) for part in parts)
-        if pooled or (wrapped and iterates_as_stock(loader)):
-            setup.wrap = PooledCollate
-        with suppress(TensorcastError):  # The callback would leave this loader alone
-            setup = _with_cache(setup) if cache_items and fastai else setup
-        with suppress(TypeError):
-            length = len(loader)
-        yield Timer(setup, length, seconds)
+    stack.enter_context(random_state_kept([] if device.type in ("cpu", "meta") else [device]))
+    keep_state(stack, loader.dataset, loader if fastai else loader.collate_fn)
+    setup = from_fastai(loader) if fastai else from_torch(loader)
+    parts = Watch([loader.dataset, None if fastai else setup.collate]).values.values()
+    if setup.indices is None and any(isinstance(part, Iterator) for part in parts):
+        raise TensorcastError(
+            f"this {type(loader.dataset).__name__} can be read only once, so timing would use it "
+            "up. Have its `__iter__` open the source anew each time."
+        )
+    setup.cached = any(isinstance(part, CachedDataset) for part in parts)
+    if any(isinstance(x, PooledCollate) for x in parts) or (wrapped and iterates_as_stock(loader)):
+        setup.wrap = PooledCollate
+    with suppress(TypeError):
+        setup.length = len(loader)
+    return setup
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #cd5f512b
 def _with_cache(setup: Setup) -> Setup:
@@ -109,85 +103,90 @@ def _with_cache(setup: Setup) -> Setup:
     check_loader(loader := copy.copy(setup.dataset.loader))
     split = getattr(loader.dataset, "split_idx", None)
     loader.do_item = partial(CachedPipeline(loader, split, Folder(None, None), "").do_item, loader)
-    return replace(from_fastai(loader), cached=True)
+    return replace(from_fastai(loader), length=setup.length, cached=True)
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #28130bed
-_REMEDIES = {  # Each has a message and a fix
-    "cache": (
-        "Every epoch fetches the same items, with {size} of tensors. As far as they fit, a cache "
-        "gains from the second epoch on. Anything random must move to its `transform`.",
-        "from tensorcast import CachedDataset; dataset = CachedDataset(dataset)",
-    ),
-    "cache in fastai": (
-        "Every epoch fetches the same items. As far as they fit, a cache gains from the second on.",
-        "from tensorcast.fastai import CacheItems; learn.add_cb(CacheItems())",
-    ),
-    "workers": ("There are cores for {count} workers.", "DataLoader(..., num_workers={count})"),
-    "workers in fastai": (
-        "There are {count} cores.",
-        "block.dataloaders(..., num_workers={count})",
-    ),
-    "pool": (
-        "Each batch is handed over in new shared memory, which a pool would reuse.",
-        "from tensorcast import PooledCollate; DataLoader(..., collate_fn=PooledCollate({own}))",
-    ),
-    "persistent": (
-        "Workers start in every epoch. Persistent ones do not, but miss changes to the dataset.",
-        "DataLoader(..., persistent_workers=True)",
-    ),
-    "uint8": (
-        "The images travel as floats. If they have 8 bits, keep them uint8 in the dataset, and "
-        "convert and normalise on the device. The gain counts only the smaller batches.",
-        "images = images.to(device) / 255",
-    ),
-}
-
-# %% ../nbs/api/04_loader_diagnosis.ipynb #55aa485f
-def _candidates(timer: Timer, tensors: list[Tensor], count: int) -> Iterator[tuple[str, Run, Any]]:
+# %% ../nbs/api/04_loader_diagnosis.ipynb #3a5fafa4
+def _remedies(given: Run) -> Iterator[tuple[Finding, Run, Any]]:
     "Each remedy that the loader lacks, the best that it could do, and its change to a `Setup`."
-    setup, (fetching, *sending) = timer.setup, timer.steps.parts
+    setup, sending, fastai = given.setup, sum(given.parts[1:3]), bool(given.setup.after)
+    tensors = [x for _, x in named_tensors(given.batch) if x.layout is torch.strided]
+    size = sum(x.nbytes for x in tensors)
     if setup.indices is not None and not setup.cached:
-        yield "cache", timer.without(fetching), _with_cache
+        text = "Every epoch fetches the same items. If they fit, a cache gains from the second on."
+        fix = "from tensorcast.fastai import CacheItems; learn.add_cb(CacheItems())"
+        if not fastai:
+            text += f" Their tensors take {show_bytes(size * (setup.length or 1))}."
+            text += " Anything random must move to its `transform`."
+            fix = "from tensorcast import CachedDataset; dataset = CachedDataset(dataset)"
+        yield Finding("cache", text, fix), given.without(given.parts[0]), _with_cache
     if setup.indices is not None or setup.workers > 1:  # Each worker might repeat a stream
-        saved = timer.total * (1 - max(setup.workers, 1) / count)
-        yield "workers", timer.without(saved), partial(replace, workers=count)
-    if setup.after:  # fastai's batches are small, and its workers are its own
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        count = min(cores or 1, max(8, 2 * setup.workers), setup.length or 8)
+        fix = f"{'block.dataloaders' if fastai else 'DataLoader'}(..., num_workers={count})"
+        best = given.without(sum(given.parts[:3]) * (1 - max(setup.workers, 1) / count))
+        text = f"There are cores for {count} workers."
+        yield Finding("workers", text, fix), best, partial(replace, workers=count)
+    if fastai:  # Its batches are small, and its workers are its own
         return
     if setup.workers and not setup.wrap:
-        yield "pool", timer.without(sum(sending)), partial(replace, wrap=PooledCollate)
+        own = "" if setup.collate is default_collate else "loader.collate_fn"
+        text = "Each batch is handed over in new shared memory, which a pool would reuse."
+        fix = f"from tensorcast import PooledCollate; DataLoader(..., collate_fn=PooledCollate({own}))"
+        yield (
+            Finding("pool", text, fix),
+            given.without(sending),
+            partial(replace, wrap=PooledCollate),
+        )
     if setup.workers and not setup.persistent:
-        yield "persistent", timer.given._replace(start=0), None
+        text = "Persistent workers do not start in every epoch, but miss changes to the dataset."
+        fix = "DataLoader(..., persistent_workers=True)"
+        yield Finding("persistent", text, fix), given._replace(start=0), None
     images = [x for x in tensors if x.ndim > 2 and x.shape[-3] in (1, 3) and min(x.shape[-2:]) > 15]
     if spare := sum(x.nbytes - x.numel() for x in images if x.is_floating_point()):
-        yield "uint8", timer.without(sum(sending) * spare / sum(x.nbytes for x in tensors)), None
+        text = (
+            "The images travel as floats. If they have 8 bits, keep them uint8 in the dataset, and "
+            "convert and normalise on the device. The gain counts only the smaller batches."
+        )
+        fix = "images = images.to(device) / 255"
+        yield Finding("uint8", text, fix), given.without(sending * spare / size), None
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #1eac0ea1
-def report_on(timer: Timer) -> LoaderDiagnosis:
-    "The timings, and each remedy that gains enough. It is tried only if its bound does."
-    setup, given, before = timer.setup, timer.given, timer.epoch(timer.given)
-    parts = dict(zip(("fetching", "collating", "handing over"), timer.steps.parts, strict=True))
-    parts |= {"batch transforms": timer.after} if setup.after else {}
-    report = LoaderDiagnosis(parts, given.start, given.each, setup.workers, timer.length)
-    tensors = [x for _, x in named_tensors(timer.steps.batch) if x.layout is torch.strided]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = min(cores or 1, max(8, 2 * setup.workers), timer.length or 8)
-    size = show_bytes(sum(x.nbytes for x in tensors) * (timer.length or 1))
-    own = "" if setup.collate is default_collate else "loader.collate_fn"
+# %% ../nbs/api/04_loader_diagnosis.ipynb #82f0b75f
+def _report_on(given: Run, seconds: float, end: float) -> LoaderDiagnosis:
+    "A remedy is tried, for `seconds`, if its bound gains enough and it can be done by `end`."
+    setup, before = given.setup, given.average()
+    names = ["fetching", "collating", "handing over"] + ["batch transforms"] * bool(setup.after)
+    parts = dict(zip(names, given.parts, strict=False))
+    report = LoaderDiagnosis(parts, given.start, given.each, setup.workers, setup.length)
     enough = min(before / 1.2, before - 0.001)
-    for kind, bound, change in _candidates(timer, tensors, count):
+    for (kind, message, fix), best, change in _remedies(given):
+        after, known = best.average(), "At most"
         try:
-            measured = (
-                timer.timed(change(setup)) if change and timer.epoch(bound) < enough else None
-            )
+            changed = change(setup) if change and after < enough else None
+            if changed and perf_counter() + given.start + 4 * sum(given.parts) < end:
+                changed = warmed(changed, seconds) if kind == "cache" else changed
+                after, known = run(changed, seconds).average(), "Measured:"
         except Exception as error:  # It cannot be stored, or cannot run in a worker
-            measured, reason = None, str(error).strip().rpartition("\n")[2]
+            reason = str(error).strip().rpartition("\n")[2]
             if kind != "cache" or setup.after or "random" not in reason:
                 continue  # But a random dataset can be cached in part
-        if (after := timer.epoch(measured or bound)) < enough:
-            texts = _REMEDIES[f"{kind} in fastai" if setup.after else kind]
-            message, fix = (text.format(size=size, count=count, own=own) for text in texts)
-            gain = f"{'Measured:' if measured else 'At most'} {before / after:.1f}× as fast."
-            report.findings.append(Finding(kind, f"{message} {gain}", fix))
-            report.gains[kind] = before / after
+        if after < enough:
+            report.gains[kind] = gain = before / after
+            report.findings.append(Finding(kind, f"{message} {known} {gain:.1f}× as fast.", fix))
     report.findings.sort(key=lambda finding: -report.gains[finding.kind])
     return report
+
+# %% ../nbs/api/04_loader_diagnosis.ipynb #c8054b84
+def examine_loader(
+    loader: Any, seconds: float, cache_items: bool = False
+) -> tuple[LoaderDiagnosis, Run]:
+    "The report, and the run that it rests on. There can be seven runs."
+    end, seconds = perf_counter() + seconds, seconds / 7
+    with ExitStack() as stack:
+        setup = _setup_of(loader, stack)
+        with suppress(TensorcastError):  # The callback would leave this loader alone
+            setup = _with_cache(setup) if cache_items and setup.after else setup
+        given = run(setup := warmed(setup, seconds) if setup.cached else setup, seconds)
+        if setup.workers:  # The parts can be told apart only one batch at a time
+            alone = replace(setup, workers=1, options=setup.options | {"prefetch_factor": 1})
+            given = given._replace(parts=run(alone, seconds).parts)
+        return _report_on(given, seconds, end), given

@@ -183,11 +183,11 @@ def test_the_parts_are_told_apart(workers):
     assert repr(pickle.loads(pickle.dumps(report))) == repr(report)
 
 
-def test_a_batch_slower_than_the_time_allowed_is_fetched_once():
+def test_a_batch_slower_than_the_time_allowed_is_fetched_twice():
     fetched = []
     loader = DataLoader(Sleepy(0.1), 1, collate_fn=lambda items: fetched.append(0) or items)
     report = diagnose_loader(loader, seconds=0.05)
-    assert (len(fetched), "At most" in report.findings[0].message) == (1, True)
+    assert (len(fetched), "At most" in report.findings[0].message) == (2, True)
 
 
 @pytest.mark.slow
@@ -229,9 +229,10 @@ def measured(monkeypatch):
             cached = isinstance(setup.dataset, CachedDataset)
             parts = [fetch / (10 if cached else 1), collate, hand_over / (10 if setup.wrap else 1)]
             each = sum(parts) / max(setup.workers, 1)
-            return timing.Run(start if setup.workers else 0, sum(parts), each, parts, 2, batch)
+            return timing.Run(setup, start if setup.workers else 0, each, [*parts, 0], 2, batch)
 
         monkeypatch.setattr(timing, "run", run)
+        monkeypatch.setattr("tensorcast.loader_diagnosis.run", run)
         return diagnose_loader(loader, seconds=100)
 
     return report
@@ -408,15 +409,11 @@ def test_an_empty_fastai_loader():
 
 
 @pytest.mark.parametrize(("workers", "share"), [(0, 0.75), (1, 1 - 1 / 3.1), (4, 1 - 1 / 1.3)])
-def test_workers_overlap_the_step(monkeypatch, workers, share):
+def test_workers_overlap_the_step(workers, share):
     "Ten batches that take 3 seconds each, and a step of 1."
-
-    def run(setup, seconds):
-        return timing.Run(0, 3, 3 / max(setup.workers, 1), [3, 0, 0], 2, None)
-
-    monkeypatch.setattr(timing, "run", run)
-    timer = timing.Timer(timing.from_torch(DataLoader(DATA, num_workers=workers)), 10, 100)
-    assert timer.waiting(1) == pytest.approx(share)
+    setup = timing.Setup(DATA, len, None, 1, workers, length=10)
+    run = timing.Run(setup, 0, 3 / max(workers, 1), [3, 0, 0, 0], 2, None)
+    assert 1 - 1 / run.average(step=1) == pytest.approx(share)
 
 
 class Counted(Sleepy):
