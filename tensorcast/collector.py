@@ -6,28 +6,23 @@
 __all__ = ['Collector']
 
 # %% ../nbs/api/13_collector.ipynb #ab9d3ee0
-from collections.abc import Iterable, Mapping, Set, Sized
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from contextlib import suppress
-from functools import partial
-from itertools import zip_longest
+from functools import partial, reduce
+from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import distributed
+from torch.utils.data import DataLoader
 
 from ._base.arguments import as_count, as_python
 from ._batch.patterns import Pad, Pattern, Patterns, Side, padding
 from ._batch.walk import Path, Rule, Walk, unchanged
 from ._collect.collate_order import reorders
-from ._collect.epochs import EpochJoiner, positions_by_id, read_epoch, varying_scalar
+from ._collect.epochs import EpochJoiner, read_epoch
 from ._collect.gathering import Ranks
-from tensorcast._collect.sample_order import (
-    PADDING,
-    Replay,
-    arrives_in_order,
-    dealing_of,
-    innermost,
-)
+from ._collect.sample_order import PADDING, Replay, dealing_of, innermost
 from ._collect.snapshots import Mean, Snapshot, batch_scalars
 from ._loading.frameworks import batch_limits
 from ._samples.candidates import anchored
@@ -49,8 +44,7 @@ class _Order(NamedTuple):
     "What one rank knows of the order of its samples, beyond their ids."
 
     reordered: bool = False  # The collate function changes it, so replayed ids are wrong
-    arrives: bool = True  # On one rank, samples without ids are in the dataset's order
-    dealing: tuple[int, int] | None = None  # For a stream that accelerate deals out
+    dealing: tuple[int, int] | None = None  # How samples without ids were dealt to the ranks
     total: int = 0  # The dataset's length, if the ids are replayed
 
 # %% ../nbs/api/13_collector.ipynb #28204a7f
@@ -73,6 +67,8 @@ class Collector:
     ) -> None:
         if isinstance(loader, str | Mapping) or not isinstance(loader, Iterable | None):
             raise TensorcastError(f"`loader` must be a loader, not a {type(loader).__name__}.")
+        if isinstance(loader, list) and loader and isinstance(innermost(loader[0]), DataLoader):
+            raise TensorcastError("`loader` must be one loader. Make a Collector for each.")
         padding(pad, padding_side)
         if spec is not None:
             layout_of(spec)
@@ -103,16 +99,16 @@ class Collector:
             size, ids = replay.at(self._added, size)
         snapshot, layout = Snapshot(), None if self.spec is None else layout_of(self.spec)
         kept = snapshot.copy(output, self._mean.place_of(output))
-        scalars = dict(batch_scalars(kept, layout, size))
-        _check_scalars(scalars, self._scalars)
+        scalars = _agreeing(self._scalars, dict(batch_scalars(kept, layout, size)))
         part = _Part(kept, size, ids, snapshot.means)
-        if layout is not None:
+        if layout is not None or (not self._parts and size is None and _shows_no_size(kept)):
             _read([part], self.spec)
         if not self._parts:
-            _check_first(output, part, [self._mean, padding(self.pad)[0]], self.spec)
+            self._mean.check(output)
+            padding(self.pad)[0].check(output)
             self._gpu = next((x.device.index for _, x in named_tensors(output) if x.is_cuda), None)
         self._parts.append(part)
-        self._scalars, self._replay = scalars | self._scalars, replay
+        self._scalars, self._replay = scalars, replay
         self._added += size or 0
 
     def result(
@@ -122,29 +118,37 @@ class Collector:
     ) -> Any:
         "All that was added, as one output. Every rank must call it, and an error is raised on all."
         ranks = Ranks(self._group, self._gpu)
-        check = partial(_check_end, self._replay, self._parts, ranks, rank)
-        to, asked = ranks.together(check, lambda to: to)
-        if len(set(asked)) > 1:
-            raise TensorcastError(f"the ranks asked for the result on different ranks: {asked}.")
-        join = self._gathered(to)
+        join = partial(self._gathered(rank), self.spec, self.pad, self.padding_side)
+        return ranks.together(lambda: join() if rank in (None, ranks.own) else None, lambda _: 0)[0]
 
-        def joined() -> Any:
-            return join(self.spec, self.pad, self.padding_side) if to in (None, ranks.own) else None
-
-        return ranks.together(joined, lambda result: None)[0]
-
-    def _gathered(self, to: int | None) -> "partial[Any]":
+    def _gathered(self, rank: int | None) -> "partial[Any]":
         "Gather the ranks' outputs. The function that is returned joins them, with no other rank."
         ranks = Ranks(self._group, self._gpu)
-        orders = ranks.together(partial(self._order, ranks.count), lambda order: order)[1]
-        return partial(_joined, ranks.gather(self._parts, to), orders)
+
+        def own() -> tuple[Any, ...]:
+            if (to := None if rank is None else as_count("rank", rank, 0)) and to >= ranks.count:
+                raise TensorcastError(f"there is no rank {rank} in a group of {ranks.count}.")
+            return to, self._scalars, self._order(ranks.count)
+
+        asked, scalars, orders = zip(*ranks.together(own, tuple)[1], strict=True)
+        if len(set(asked)) > 1:
+            raise TensorcastError(f"the ranks asked for the result on different ranks: {asked}.")
+        reduce(_agreeing, scalars)
+        return partial(_joined, ranks.gather(self._parts, asked[0]), orders)
 
     def _order(self, ranks: int) -> _Order:
         loader, replay = innermost(self._loader), self._replay
         if replay is None or not replay.ids or replay.ids[0] is None:
-            return _Order(False, arrives_in_order(loader), dealing_of(loader, ranks))
+            return _Order(dealing=dealing_of(loader, ranks))
+        real = [each for each in replay.ids if each is not PADDING]
+        short = self._added < len(replay.ids) and len(self._parts) not in batch_limits()
+        if short and (ranks > 1 or real != sorted(real)):  # A skipped batch shifts every later id
+            warn(
+                f"{self._added} of this rank's {len(replay.ids)} samples were added, and are taken "
+                "to be its first. If batches or samples were skipped, give `add` the `ids=`."
+            )
         if self._reordered is None and len(set(replay.ends)) < len(replay.ids):
-            self._reordered = reorders(loader, [i for i in replay.ids if i is not PADDING])
+            self._reordered = reorders(loader, real)
         total = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
         return _Order(bool(self._reordered), total=total)
 
@@ -189,62 +193,44 @@ def _as_ids(ids: Any, size: int | None) -> list[Any]:
     return listed
 
 # %% ../nbs/api/13_collector.ipynb #711e2f9f
-def _by_id(parts: list[_Part], orders: list[_Order]) -> list[int]:
-    "The positions of the samples to keep, in the order of their ids."
+def _by_id(parts: list[_Part], orders: Sequence[_Order]) -> list[int]:
+    "The position of the first sample of each id, in the order of the ids."
     if any(part.ids is None for part in parts):
         raise TensorcastError("only some batches have `ids`. Give them for all, on every rank.")
     every = [each for part in parts for each in part.ids or ()]
-    real = [position for position, each in enumerate(every) if each is not PADDING]
-    picks = [real[position] for position in positions_by_id([every[i] for i in real])]
-    repeats, padding = len(real) - len(picks), len(orders) * max(1, *(p.size or 0 for p in parts))
+    try:
+        first = dict(zip(reversed(every), reversed(range(len(every))), strict=True))
+        picks = [first[each] for each in sorted(each for each in first if each is not PADDING)]
+    except TypeError as error:
+        raise TensorcastError(f"the ids cannot be sorted: {error}.") from error
+    real = len(every) - every.count(PADDING)
+    repeats, padding = real - len(picks), len(orders) * max(1, *(p.size or 0 for p in parts))
     if repeats >= padding or (repeats and len(picks) < max(order.total for order in orders)):
         warn(
-            f"{len(real)} samples have only {len(picks)} ids, which a sampler's padding does not "
+            f"{real} samples have only {len(picks)} ids, which a sampler's padding does not "
             "explain. The result has the first sample of each id. To keep all, give `add` "
             "`ids=` that differ."
         )
     return picks
 
-# %% ../nbs/api/13_collector.ipynb #267e9787
-def _as_dealt(totals: list[int], turn: int, padding: int) -> list[int]:
-    "The positions in stream order, of samples that lie rank by rank and were dealt in turns."
-    turns = [position // turn for total in totals for position in range(total)]
-    return sorted(range(len(turns)), key=turns.__getitem__)[: len(turns) - padding]
-
 # %% ../nbs/api/13_collector.ipynb #ed89f3e9
-def _warn_of_arrival(orders: list[_Order]) -> None:
+def _as_dealt(sizes: list[list[int]], orders: Sequence[_Order]) -> list[int] | None:
+    "The positions in order, of samples without ids that lie rank by rank. `None` if unknown."
+    dealing, *others = {order.dealing for order in orders}
+    # An output that is larger than a turn does not have one row for each sample.
+    if dealing and not others and max(chain(*sizes)) <= dealing[0]:
+        turn, padding = dealing
+        turns = [position // turn for own in sizes for position in range(sum(own))]
+        return sorted(range(len(turns)), key=turns.__getitem__)[: len(turns) - padding]
     cause = "the loader's order is not known, as after shuffling or with `in_order=False`"
     if any(order.reordered for order in orders):
         cause = "the collate function changes the samples' order"
-    elif len(orders) == 1 and orders[0].arrives:
-        return
     ranks = ", rank by rank, with any samples that pad the ranks" if len(orders) > 1 else ""
     warn(
         f"{cause}, so the result is in order of arrival{ranks}. For the dataset's order, have the "
         "dataset return each sample's index, and give `add` those as `ids=`."
     )
-
-# %% ../nbs/api/13_collector.ipynb #853e8d1a
-def _in_order(
-    by_rank: list[list[_Part]], orders: list[_Order], spec: BatchSpec | None
-) -> tuple[list[_Part], Guess, list[int] | None]:
-    "The parts to join, their layout, and the positions of the samples to keep if not all."
-    # Step by step, so that a sample comes before the sampler's repeat of it.
-    parts = [part for step in zip_longest(*by_rank) for part in step if part]
-    if not parts:
-        raise TensorcastError("nothing was added to the Collector, on any rank.")
-    parts = [part for part in parts if part.size != 0] or parts[:1]
-    if any(part.ids is not None for part in parts) and not any(o.reordered for o in orders):
-        picks = _by_id(parts, orders)
-        return parts, _read(parts, spec), picks
-    by_rank = [[part for part in own if part.size != 0] for own in by_rank]
-    parts = [part for own in by_rank for part in own] or parts
-    guess, dealings = _read(parts, spec), {order.dealing for order in orders}
-    if len(dealings) > 1 or not (dealing := dealings.pop()):
-        _warn_of_arrival(orders)
-        return parts, guess, None
-    sizes = iter(guess.size or ())
-    return parts, guess, _as_dealt([sum(next(sizes) for _ in own) for own in by_rank], *dealing)
+    return None
 
 # %% ../nbs/api/13_collector.ipynb #651e43cc
 def _read(parts: list[_Part], spec: BatchSpec | None) -> Guess:
@@ -269,10 +255,22 @@ def _read(parts: list[_Part], spec: BatchSpec | None) -> Guess:
 
 # %% ../nbs/api/13_collector.ipynb #2dbb16b3
 def _joined(
-    by_rank: list[list[_Part]], orders: list[_Order], spec: BatchSpec | None, pad: Pad, side: Side
+    by_rank: list[list[_Part]], orders: Sequence[_Order], spec: Any, pad: Pad, side: Side
 ) -> Any:
     "The outputs of all ranks as one."
-    parts, guess, picks = _in_order(by_rank, orders, spec)
+    added = [part for own in by_rank for part in own]
+    if not added:
+        raise TensorcastError("nothing was added to the Collector, on any rank.")
+    by_rank = [[part for part in own if part.size != 0] for own in by_rank]
+    parts, picks = [part for own in by_rank for part in own] or added[:1], None
+    if any(part.ids for part in parts) and not any(order.reordered for order in orders):
+        # Step by step, so that a sample comes before the sampler's repeat of it.
+        parts = [part for step in zip_longest(*by_rank) for part in step if part]
+        picks = _by_id(parts, orders)
+    guess = _read(parts, spec)
+    if picks is None and any(by_rank):
+        sizes = iter(guess.size or ())
+        picks = _as_dealt([[*islice(sizes, len(own))] for own in by_rank], orders)
     if picks == list(range(sum(guess.size or ()))):
         picks = None
     if len(parts) > 1 or picks is not None:
@@ -287,37 +285,21 @@ def _joined(
         )
     return result
 
-# %% ../nbs/api/13_collector.ipynb #b0de8039
-def _check_scalars(new: dict[Path, Any], earlier: dict[Path, Any]) -> None:
-    "So that a loss that `mean` does not name fails at the second `add`, and not after the epoch."
+# %% ../nbs/api/13_collector.ipynb #702b0eb0
+def _agreeing(earlier: dict[Path, Any], new: dict[Path, Any]) -> dict[Path, Any]:
+    "The scalars of both. A loss that `mean` does not name fails here, and not after the epoch."
     for path, value in new.items():
         first = earlier.get(path, value)
         if value != first and (value == value or first == first):  # A NaN equals a NaN here
-            raise locate(varying_scalar(value, anchored(path)), path)
+            average = f"Average it with `mean={anchored(path)}`, give"
+            remedy = f"{'Give' if isinstance(value, str) else average} each sample its own"
+            cause = "this scalar differs between batches"
+            error = TensorcastError(f"{cause}. {remedy} in a list or a tensor, or leave it out.")
+            raise locate(error, path)
+    return new | earlier
 
-# %% ../nbs/api/13_collector.ipynb #7e071e45
-def _check_first(
-    output: Any, part: _Part, patterns: list[Patterns], spec: BatchSpec | None
-) -> None:
-    for each in patterns:
-        each.check(output)
-    countable = True
+# %% ../nbs/api/13_collector.ipynb #a56d579d
+def _shows_no_size(output: Any) -> bool:
     with suppress(TensorcastError):  # Later batches may settle what this one leaves open
-        countable = read_epoch([part.output], [part.size]).size is not None
-    if not countable:
-        _read([part], spec)
-
-# %% ../nbs/api/13_collector.ipynb #7e9ca6ce
-def _check_end(replay: Replay | None, parts: list[_Part], ranks: Ranks, rank: Any) -> int | None:
-    "A skipped batch would shift every later id, which is harmless only on one rank, in order."
-    if rank is not None and as_count("rank", rank, 0) >= ranks.count:
-        raise TensorcastError(f"there is no rank {rank} in a group of {ranks.count}.")
-    ids, added = replay.ids if replay else [], sum(part.size or 0 for part in parts)
-    real = [each for each in ids if each is not PADDING]
-    short = added < len(ids) and ids[0] is not None and len(parts) not in batch_limits()
-    if short and (ranks.count > 1 or real != sorted(real)):
-        warn(
-            f"{added} of this rank's {len(ids)} samples were added, and are taken to be "
-            "its first. If batches or samples were skipped, give `add` the `ids=`."
-        )
-    return None if rank is None else int(rank)
+        return read_epoch([output], [None]).size is None
+    return False

@@ -6,12 +6,11 @@
 __all__ = ['TransferMixin', 'TransferPrecision', 'CollectPredictions']
 
 # %% ../nbs/api/22_lightning.ipynb #45aca58f
-import os
 import pickle
 import shutil
 import tempfile
-import weakref
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +18,7 @@ import torch
 from torch import nn
 
 from ._base.arguments import DeviceLike, as_count
-from ._batch.patterns import Pad, Pattern, Side, patterns_of
+from ._batch.patterns import Pad, Pattern, Patterns, Side
 from tensorcast._convert.hooks import (
     AFTER,
     BEFORE,
@@ -113,8 +112,7 @@ class TransferMixin:
             if isinstance(spec := getattr(owner, "spec", None), BatchSpec):
                 return batch_size(batch, spec=spec)
         memory: Memory = vars(self).setdefault("_tensorcast_memory", Memory())
-        patterns = patterns_of(shared=(), samples=(), fields=())
-        guess = memory.recall([batch], None, lambda: Guesser([batch], 0, patterns).guess())
+        guess = memory.recall([batch], None, lambda: Guesser([batch], 0, Patterns()).guess())
         if guess.size is None:
             raise no_samples(batch)
         guess.warn(size_only=True)
@@ -321,7 +319,8 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
         self._joins: list[Any] = []
         # Ranks that Lightning spawns or forks have copies of this object, and answer in a file.
         self._file = Path(tempfile.mkdtemp(prefix="tensorcast-predictions-"), "joins")
-        weakref.finalize(self, _remove, self._file.parent, os.getpid())
+        # Unlike weakref's, this finalizer does not run in a forked child.
+        Finalize(self, shutil.rmtree, (self._file.parent, True), exitpriority=0)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "predict":  # Forget the last predictions
@@ -365,8 +364,3 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
                 "`trainer.predict`."
             )
         return joins[dataloader_idx](self.spec, self.pad, self.padding_side)
-
-# %% ../nbs/api/22_lightning.ipynb #d50c3ddb
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must leave it to its parent
-        shutil.rmtree(folder, ignore_errors=True)

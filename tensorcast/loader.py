@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from ._base.arguments import DeviceLike, as_count, as_device
+from ._base.foreign import is_fastais
 from ._convert.hooks import Steps, has_no_hooks
 from ._convert.second_move import warn_if_fsdp_moves
 from ._loading import frameworks
@@ -54,8 +55,7 @@ class DeviceLoader(Generic[T]):
         self._wrap(loader, as_transfer(given), not isinstance(given, Transfer))
 
     def _wrap(self, loader: Any, transfer: Transfer, warns: bool) -> None:
-        self._source = Source(loader, transfer)
-        self._source.warns = warns
+        self._source = Source(loader, transfer, warns)
         if hasattr(loader, "state_dict"):
             self.state_dict = self._source.state_dict
             self.load_state_dict = self._source.load_state_dict
@@ -89,7 +89,7 @@ class DeviceLoader(Generic[T]):
     def __class__(self) -> type:
         "That of fastai's loader or a `CombinedLoader`, whose frameworks ask `isinstance`."
         loader = getattr(vars(self).get("_source"), "loader", None)
-        shown = frameworks.is_fastais(loader) or frameworks.is_combined(loader)
+        shown = is_fastais(loader) or frameworks.is_combined(loader)
         return loader.__class__ if shown else type(self)
 
     def __iter__(self) -> Iterator[T]:
@@ -104,8 +104,7 @@ class DeviceLoader(Generic[T]):
         self._driven = False
         if given and (recording := frameworks.recording_copy(self.loader, trainer)) is not None:
             vars(self)["batch_sampler"] = recording.batch_sampler
-            source = Source(recording, self.transfer)
-            source.warns = self._source.warns
+            source = Source(recording, self.transfer, source.warns)
         return LoaderIterator(source, self.prefetch)
 
     def _finish(self, batch: Any, dataloader_idx: int = 0) -> Any:
@@ -142,18 +141,18 @@ class DeviceLoader(Generic[T]):
             return lambda *args, **options: DeviceLoader(
                 value(*args, **options), self.transfer, prefetch=self.prefetch
             )
-        return _for_fastai(self, name, value) if frameworks.is_fastais(self.loader) else value
+        return _for_fastai(self, name, value) if is_fastais(self.loader) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not (self._forwards(name) and hasattr(self.loader, name)):
             return super().__setattr__(name, value)
-        if name == "device" and frameworks.is_fastais(self.loader):
+        if name == "device" and is_fastais(self.loader):
             _retarget(self, value)
         else:
             setattr(self.loader, name, value)
 
 # %% ../nbs/api/01_loader.ipynb #9d00bb21
-def _retarget(wrapper: DeviceLoader[Any], device: Any) -> None:
+def _retarget(wrapper: DeviceLoader[Any], device: Any) -> DeviceLoader[Any]:
     "Send a fastai loader's batches to `device`. Others may share the transfer, so it is copied."
     loader, transfer = wrapper.loader, wrapper.transfer
     if transfer.device is None or loader.device is not None:
@@ -161,6 +160,7 @@ def _retarget(wrapper: DeviceLoader[Any], device: Any) -> None:
     if transfer.device is not None and device is not None:
         wrapper._source.transfer = copy.copy(transfer)
         wrapper.transfer.device = as_device(device)
+    return wrapper
 
 # %% ../nbs/api/01_loader.ipynb #970e6d81
 def _for_fastai(wrapper: DeviceLoader[Any], name: str, value: Any) -> Any:

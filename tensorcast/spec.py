@@ -87,7 +87,7 @@ class BatchSpec:
             items = _some_items(inner)
         collate = inner.collate_fn
         if isinstance(collate, DeferringCollate):
-            steps, collate = collate.steps(), collate.collate
+            steps, collate = collate.steps(), collate.collate_fn
         if steps is None or not steps.hooks:
             return cls.from_collate(collate, items, counts=counts)
         return cls.from_collate(lambda some: steps(collate(some)), items, counts=counts)

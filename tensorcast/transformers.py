@@ -75,10 +75,8 @@ class TransferMixin:
         return Steps(Transfer(), None, super()).after(batch)
 
     def _prepare_inputs(self: Any, inputs: Any) -> Any:
-        before, self._placed = (
-            self._placed,
-            {*self._placed, *(id(x) for _, x in named_tensors(inputs))},
-        )
+        before = self._placed
+        self._placed = {*before, *(id(x) for _, x in named_tensors(inputs))}
         try:
             return super()._prepare_inputs(inputs)  # type: ignore[misc]
         finally:

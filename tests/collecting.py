@@ -158,6 +158,9 @@ def streams_that_accelerate_pads(rank):
         if data is not range:
             rest = collected(skip_first_batches(loader, 1), torch.tensor)
             assert rest.tolist() == list(range(4 if split else 8, count))
+    loader = accelerator().prepare(DataLoader(Counted(7), 2))
+    with pytest.warns(UserWarning, match="pad the ranks.*ids="):  # Two rows for each sample
+        assert len(collected(loader, lambda ids: ids + ids)) == 16
     for loader in (DataLoader(Counted(5), 2), DataLoader(range(5), 2, shuffle=True)):
         with pytest.warns(UserWarning, match="pad the ranks.*ids="):
             assert len(collected(accelerator(dispatch_batches=False).prepare(loader), list)) == 8

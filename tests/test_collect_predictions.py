@@ -49,9 +49,10 @@ def test_several_loaders_in_any_order(package, cls):
         DataLoader(range(7), 3, shuffle=True),
         DataLoader(range(9), 2, sampler=SubsetRandomSampler(range(9)), num_workers=1),
         DeviceLoader(DataLoader(range(5), 2), "cpu"),
+        DeviceLoader(DataLoader(range(3), batch_sampler=[[2, 0], [1]]), "cpu"),
     ]
     trainer.predict(cls(), loaders)
-    check(callback, 7, 9, 5)
+    check(callback, 7, 9, 5, 3)
     trainer.predict(cls(), DataLoader(range(4), 3, drop_last=True))
     check(callback, 4)
     with pytest.raises(TensorcastError, match="none for loader 1"):

@@ -322,6 +322,7 @@ LOOP.append(LOOP)
     ("call", "message"),
     [
         (lambda: Collector(nn.Linear(1, 1)), "must be a loader"),
+        (lambda: Collector([DataLoader([1], shuffle=True)]), "must be one loader"),
         (lambda: Collector(pad="0"), "takes a number"),
         (lambda: Collector(spec={}), "expected a BatchSpec"),
         (lambda: Collector().result(), "nothing was added"),

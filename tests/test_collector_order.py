@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+from tqdm.auto import tqdm
 
 from tensorcast import Collector, GuessWarning, PooledCollate, TensorcastWarning, collate
 from tensorcast._collect import gathering
@@ -122,6 +123,14 @@ class Backwards(DataLoader):
         return reversed(list(super().__iter__()))
 
 
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
 def shuffled_by_accelerate():
     from accelerate.data_loader import prepare_data_loader
 
@@ -141,6 +150,9 @@ def padded_by_accelerate():
         lambda: DataLoader(Stream(), 2, num_workers=2, in_order=False),
         lambda: DataLoader(range(6), 2, sampler=SubsetRandomSampler(range(6))),
         lambda: Backwards(range(6), 2),
+        lambda: Wrapper(DataLoader(range(6), 2, shuffle=True)),
+        lambda: iter(DataLoader(range(6), 2, shuffle=True)),
+        lambda: tqdm(DataLoader(range(6), 2, shuffle=True), disable=True),
         shuffled_by_accelerate,
         padded_by_accelerate,
     ],
@@ -156,6 +168,7 @@ def test_orders_that_can_be_known():
     for loader in (
         DataLoader(torch.arange(6).view(3, 2), None),
         DataLoader(range(6), 2, sampler=[5, 4, 3, 2, 1, 0], num_workers=1, in_order=False),
+        tqdm(DataLoader(range(6), 4, sampler=[5, 4, 3, 2, 1, 0]), disable=True),
         ThreadDataLoader(list(range(6)), batch_size=4),
     ):
         assert collected(loader) == list(range(6))

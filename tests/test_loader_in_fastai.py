@@ -113,6 +113,7 @@ def test_moving_the_loaders_moves_their_batches_and_leaves_a_shared_transfer():
     assert (transfer.device.type, dls.valid.loader.device) == ("cpu", None)
     dls.valid.device = "cpu"
     assert dls.valid.one_batch()[0].is_cpu
+    assert dls.valid.to("cpu") is dls.valid
     assert vision.DataLoaders(DeviceLoader(dls.valid.loader, "meta")).device.type == "meta"
     assert learner(Transfer()).dls.to("meta").one_batch()[0].is_meta
 

@@ -13,9 +13,9 @@ from numbers import Number
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
-from .._base.foreign import is_array, lineage
+from .._base.foreign import is_array, is_fastais, lineage
 from .._base.randomness import random_state_kept
 from .._batch.kinds import kind_of
 from .._batch.subclasses import is_dense, strip
@@ -74,23 +74,19 @@ _TRUSTED = (
     "torch_geometric.loader.dataloader",
 )
 
-# %% ../../nbs/internals/collect/74_collate_order.ipynb #17e11302
-def _untrusted(collate: Any) -> Any:
-    "The function inside tensorcast's wrappers, or `None` if it is known to keep the order."
-    while "tensorcast.Handover" in lineage(type(collate)):
-        collate = collate.collate_fn
-    function = collate.func if isinstance(collate, partial) else collate
-    return None if getattr(function, "__module__", None) in _TRUSTED else collate
-
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #1d4a8341
 def reorders(loader: Any, indices: list[Any]) -> bool:
     "Whether the loader's collate function changes the order of some of the samples at `indices`."
     some = indices[:2] + indices[2 :: 1 + len(indices) // 10]
     try:
         with random_state_kept():
-            if "fastai.DataLoader" in lineage(type(loader)):
+            if is_fastais(loader):
                 return _moves_samples(loader.do_batch, [*map(loader.do_item, some)])
-            if (collate := _untrusted(loader.collate_fn)) is None:
+            collate = loader.collate_fn
+            while "tensorcast.Handover" in lineage(type(collate)):
+                collate = default_collate if collate.collate_fn is None else collate.collate_fn
+            function = collate.func if isinstance(collate, partial) else collate
+            if getattr(function, "__module__", None) in _TRUSTED:
                 return False
             trial = DataLoader(
                 loader.dataset,

@@ -49,10 +49,6 @@ class DeferringCollate(Handover):
         super().__init__(collate, most_held, partial(Deferred, steps))
 
     @property
-    def collate(self) -> Any:
-        return self.collate_fn
-
-    @property
     def steps(self) -> Any:
         return self._wrap.args[0]
 

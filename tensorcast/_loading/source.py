@@ -67,8 +67,8 @@ class Source:
 
     warns = False  # Of classes that the transfer strips, since the user gave only a device
 
-    def __init__(self, loader: Any, transfer: Any) -> None:
-        self.loader, self.transfer = loader, transfer
+    def __init__(self, loader: Any, transfer: Any, warns: bool = False) -> None:
+        self.loader, self.transfer, self.warns = loader, transfer, warns
         self.copy: Any = None
         self.resume: Any = None  # The state after the last batch yielded, if the loader is past it
 
