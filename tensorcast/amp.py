@@ -23,10 +23,17 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ._amp.checkpoints import flattened, holders_of, load_state, rebuilt, state_of
 from ._amp.groups import Group, Weight, as_weight, zeroed_unless
 from ._amp.masters import Masters, norms_in_float32
-from ._amp.optimizers import advance, check_parts, listed, parameters_of, refuse_prepared
+from tensorcast._amp.optimizers import (
+    advance,
+    check_parts,
+    listed,
+    parameters_of,
+    refuse_prepared,
+    step_all,
+)
 from ._amp.reduction import Reduction, check_wrappers
 from ._amp.scaling import LossScaler
-from ._amp.updates import Misses, is_free_to_read, read_norm, step_unless, unscale
+from ._amp.updates import Misses, is_free_to_read, kept_out, read_norm, unscale
 from ._base.arguments import DtypeLike, as_count, as_dtype, as_flag, as_positive
 from ._base.torch_private import is_joining, unwrap
 from .boundary import Casts, require_casts
@@ -36,7 +43,7 @@ from .errors import TensorcastError, warn
 class StepResult(NamedTuple):
     "What `AmpStepper.step` did."
 
-    stepped: bool  # The optimizer updated the weights
+    stepped: bool  # The optimizer updated the weights with these gradients
     overflowed: bool  # The gradients were not finite, so they were not used
     grad_norm: float | None  # The gradients' total norm, after unscaling and before clipping
 
@@ -76,7 +83,7 @@ class AmpStepper:
                 require_casts(norm, Casts(torch.float32, self.dtype, plain=False))
         self._masters = Masters(unwrap(model), optimizer, self.dtype) if half else None
         self._group, self._inside, self._updates = Group(), False, 0
-        self.wait, self._misses = as_flag("wait", wait), Misses()
+        self.wait, self._misses = as_flag("wait", wait), Misses(self)
         for each in listed(optimizer):
             with suppress(AttributeError):  # Some wrappers of optimizers take no hooks
                 each.register_step_pre_hook(partial(_refuse_open_group, weakref.ref(self)))
@@ -85,7 +92,7 @@ class AmpStepper:
         return flattened(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(rebuilt(state))
+        vars(self).update(rebuilt(state), _misses=Misses(self))
 
     def _closes(self) -> bool:
         return bool(self._group.last) or self._group.count + 1 >= self.accumulate
@@ -184,7 +191,7 @@ class AmpStepper:
 
     def full_state_dict(self) -> dict[str, Any]:
         "A copy of the bare model's `state_dict` in float32, from the masters if there are any."
-        self._misses.report(self._misses.count)
+        self._misses.check()
         state = unwrap(self.model).state_dict(keep_vars=True)
         for name, value in state.items():
             if isinstance(value, Tensor):
@@ -195,7 +202,7 @@ class AmpStepper:
 
     def state_dict(self) -> dict[str, Any]:
         "All but the model's own state: optimizers, scaler, schedulers, masters and an open group."
-        self._misses.report(self._misses.count)
+        self._misses.check()
         return state_of(self)
 
     def load_state_dict(
@@ -315,7 +322,8 @@ def _update(stepper: "AmpStepper", group: Group) -> StepResult:
     if clip is not None and (bad is not None or clip < norm + 1e-6):
         nn.utils.clip_grads_with_norm_(trained, clip, total)
     try:
-        skips = step_unless(bad, stepper.optimizer)
+        with nullcontext() if bad is None else kept_out(bad, stepper.optimizer):
+            step_all(stepper.optimizer)
     finally:
         if masters:  # Even after an error, so that the model agrees with its masters
             masters.publish()
@@ -324,35 +332,32 @@ def _update(stepper: "AmpStepper", group: Group) -> StepResult:
     advance(stepper.scheduler, stepper._updates)
     if bad is None:
         return StepResult(True, False, norm)
-    if not skips or listed(stepper.scheduler):
-        stepper._misses.add(bad)
-    return _Unread._make((~bad if skips else True, ~norm.isfinite(), norm))
+    stepper._misses.add(bad)
+    return _Unread(~bad, ~norm.isfinite(), norm)  # type: ignore[arg-type]
 
 # %% ../nbs/api/14_amp.ipynb #79d6efdd
 class _Unread(StepResult):
-    "A result that holds tensors, and reads each when it is asked for. A norm of -1 is `None`."
+    "A result that holds tensors, and reads them when one is asked for. A norm of -1 is `None`."
 
     stepped, overflowed, grad_norm = (property(itemgetter(index)) for index in range(3))
+    _make = StepResult._make  # type: ignore[assignment]  # `_replace` gives plain values
     __ne__ = object.__ne__  # A tuple's would not ask `__eq__`
 
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return tuple(self[each] for each in range(3)[index])
-        value: Any = super().__getitem__(index)
-        value = value.item() if isinstance(value, Tensor) else value
-        return None if value == -1 else value
-
     def __iter__(self) -> Iterator[Any]:
-        return iter(self[:])
+        stepped, overflowed, norm = map(Tensor.item, super().__iter__())  # type: ignore[arg-type]
+        return iter((stepped, overflowed, None if norm == -1 else norm))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
 
     def __eq__(self, other: object) -> bool:
-        return other == self[:]
+        return other == tuple(self)
 
     def __hash__(self) -> int:
-        return hash(self[:])
+        return hash(tuple(self))
 
     def __repr__(self) -> str:
         return repr(StepResult(*self))
 
     def __reduce__(self) -> Any:
-        return StepResult, self[:]
+        return StepResult, tuple(self)

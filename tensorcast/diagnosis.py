@@ -66,7 +66,6 @@ def diagnose(
         text, call = _infer_step(model, batch, loss_fn)
     else:
         text, call = "step(model, batch)", partial(step, model)
-    trial = Trial(model, lambda b: _as_loss(call(b)))
     misfits, mend = _misfits(model, batch)
     report = Diagnosis(text, misfits)
 
@@ -74,7 +73,7 @@ def diagnose(
         if not model.training:
             model.train()
         try:
-            trial.prepare(batch)()
+            _prepare(model, call, batch)()
         except Exception as error:
             if not misfits:
                 error.add_note(f"tensorcast: the step was `{text}`. Pass `step=` to change it.")
@@ -83,7 +82,7 @@ def diagnose(
             if mend.device and any(tensor.is_meta for _, tensor in named_tensors(batch)):
                 return report  # There are no values to move
             batch = mend(batch)
-        _examine(report, trial, batch, seconds)
+        _examine(report, model, call, batch, seconds)
     return report
 
 # %% ../nbs/api/17_diagnosis.ipynb #e340a1e9
@@ -170,16 +169,22 @@ def preserved(*parts: Any) -> Iterator[None]:
         stack.enter_context(random_state_kept(devices))
         yield
 
-# %% ../nbs/api/17_diagnosis.ipynb #f91e94f7
-def _fresh(data: Tensor) -> Tensor:
-    "A copy that is cut off from the caller's graph, and may be changed in place."
-    return data.detach().requires_grad_(data.requires_grad).clone()
+# %% ../nbs/api/17_diagnosis.ipynb #4969fa8d
+def _prepare(model: nn.Module, step: Callable[[Any], Any], batch: Any) -> Callable[[], None]:
+    "A forward and backward pass on a copy of `batch`, which is cut off from the caller's graph."
+    fresh = partial(on_data, lambda x: x.detach().requires_grad_(x.requires_grad).clone())
+    batch = map_tensors(fresh, batch)
+    model.zero_grad()
 
-# %% ../nbs/api/17_diagnosis.ipynb #a5e0917b
+    def run() -> None:
+        if (loss := _as_loss(step(batch))).requires_grad:
+            loss.backward()
+
+    return run
+
+# %% ../nbs/api/17_diagnosis.ipynb #5dfeecbe
 def _quartiles(values: Sequence[float]) -> list[float]:
-    from statistics import quantiles  # Here, since it would slow every import of the package
-
-    return quantiles(values, n=4)
+    return [sorted(values)[len(values) * k // 4] for k in (1, 2, 3)]
 
 # %% ../nbs/api/17_diagnosis.ipynb #7f78a10d
 def differs(first: Sequence[float], second: Sequence[float]) -> bool:
@@ -189,59 +194,30 @@ def differs(first: Sequence[float], second: Sequence[float]) -> bool:
     chance: float = 2 * sum(math.comb(len(ratios), k) for k in range(rarer + 1)) / 2 ** len(ratios)
     return chance < 0.005 and abs(_quartiles(ratios)[1] - 1) > 0.02
 
-# %% ../nbs/api/17_diagnosis.ipynb #9257df13
-class Trial:
-    "Runs `step`, which takes a batch and returns the loss, and then the backward pass."
+# %% ../nbs/api/17_diagnosis.ipynb #e615ab35
+def _seconds_for(run: Callable[[], Any], model: nn.Module) -> float:
+    devices = {p.device for p in model.parameters() if not (p.is_cpu or p.is_meta)}
 
-    def __init__(self, model: nn.Module, step: Callable[[Any], Tensor]) -> None:
-        self.model, self.step = model, step
-        self.devices = {p.device for p in model.parameters() if not (p.is_cpu or p.is_meta)}
-
-    def prepare(self, batch: Any) -> Callable[[], None]:
-        batch = map_tensors(lambda tensor: on_data(_fresh, tensor), batch)
-        self.model.zero_grad()
-
-        def run() -> None:
-            loss = self.step(batch)
-            if loss.requires_grad:
-                loss.backward()
-            self.wait()
-
-        self.wait()
-        return run
-
-    def wait(self) -> None:
-        for device in self.devices:
+    def now() -> float:
+        for device in devices:
             torch.accelerator.synchronize(device)
+        return time.perf_counter()
 
-    def count(self, batch: Any) -> tuple[int, int]:
-        self.prepare(batch)()  # The first step also fills caches
-        run = self.prepare(batch)
-        with ExitStack() as stack:
-            if "KINETO_LOG_LEVEL" not in os.environ:  # The profiler's log reads it once a process
-                os.environ["KINETO_LOG_LEVEL"] = "6"  # Above every level, errors included
-                stack.callback(os.environ.pop, "KINETO_LOG_LEVEL", None)
-            profile = stack.enter_context(torch.autograd.profiler.profile(profile_memory=True))
-            run()
-        events = profile.function_events
-        sizes = (e.self_cpu_memory_usage + e.self_device_memory_usage for e in events)
-        return sum(e.name == "aten::copy_" for e in events), sum(size for size in sizes if size > 0)
+    start = now()
+    run()
+    return now() - start
 
-    def measure(self, batches: Sequence[Any], seconds: float) -> tuple[list[Cost], bool]:
-        "The cost of a step on each batch, and whether the first and last differ in time."
-        counts = [self.count(batch) for batch in batches]
-        times: list[list[float]] = [[] for _ in batches]
-        order, end = list(range(len(batches))), time.perf_counter() + seconds
-        while len(times[0]) < 9 or (len(times[0]) < 51 and time.perf_counter() < end):
-            order.reverse()  # So that a change in the machine's load affects all batches alike
-            for index in order:
-                run = self.prepare(batches[index])
-                start = time.perf_counter()
-                run()
-                times[index].append(time.perf_counter() - start)
-        quartiles = zip(counts, map(_quartiles, times), strict=True)
-        costs = [Cost(*count, mid, (low, high)) for count, (low, mid, high) in quartiles]
-        return costs, differs(times[0], times[-1])
+# %% ../nbs/api/17_diagnosis.ipynb #ded8caca
+def _copies_and_bytes(run: Callable[[], None]) -> tuple[int, int]:
+    with ExitStack() as stack:
+        if "KINETO_LOG_LEVEL" not in os.environ:  # The profiler's log reads it once a process
+            os.environ["KINETO_LOG_LEVEL"] = "6"  # Above every level, errors included
+            stack.callback(os.environ.pop, "KINETO_LOG_LEVEL", None)
+        profile = stack.enter_context(torch.autograd.profiler.profile(profile_memory=True))
+        run()
+    events = profile.function_events
+    sizes = (e.self_cpu_memory_usage + e.self_device_memory_usage for e in events)
+    return sum(e.name == "aten::copy_" for e in events), sum(size for size in sizes if size > 0)
 
 # %% ../nbs/api/17_diagnosis.ipynb #169c801b
 def _some(names: Iterable[str]) -> str:
@@ -329,9 +305,8 @@ def _subclass_finding(report: Diagnosis, given: Cost, stripped: Cost) -> Finding
     return Finding("subclass", message, "batch = to_plain(batch)")
 
 # %% ../nbs/api/17_diagnosis.ipynb #10e46a96
-def _examine(report: Diagnosis, trial: Trial, batch: Any, seconds: float) -> None:
+def _examine(report: Diagnosis, model: nn.Module, step: Any, batch: Any, seconds: float) -> None:
     "Run one step with a hook on every module, and then measure the step without the hooks."
-    model = trial.model
     classes = {type(tensor) for _, tensor in named_tensors(batch) if is_decorated(tensor)}
 
     def watch(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -345,11 +320,20 @@ def _examine(report: Diagnosis, trial: Trial, batch: Any, seconds: float) -> Non
             if not isinstance(module, torch.jit.ScriptModule) or module is model:
                 register = partial(nn.Module.register_forward_pre_hook, module, with_kwargs=True)
                 stack.enter_context(register(partial(watch, name)))
-        trial.prepare(batch)()
+        _prepare(model, step, batch)()
     report.unused = [n for n, p in model.named_parameters() if p.requires_grad and p.grad is None]
     batches = [batch, to_plain(batch)] if report.subclasses else [batch]
-    costs, report.measurable = trial.measure(batches, seconds)
-    report.given = costs[0]
+    _prepare(model, step, batches[-1])()  # The first step also fills caches
+    counts = [_copies_and_bytes(_prepare(model, step, each)) for each in batches]
+    times: list[list[float]] = [[] for _ in batches]
+    turns, end = list(zip(times, batches, strict=True)), time.perf_counter() + seconds
+    while len(times[0]) < 9 or (len(times[0]) < 51 and time.perf_counter() < end):
+        turns.reverse()  # So that a change in the machine's load affects both batches alike
+        for taken, each in turns:
+            taken.append(_seconds_for(_prepare(model, step, each), model))
+    quartiles = zip(counts, map(_quartiles, times), strict=True)
+    costs = [Cost(*count, mid, (low, high)) for count, (low, mid, high) in quartiles]
+    report.given, report.measurable = costs[0], differs(times[0], times[-1])
     if report.subclasses:
         report.stripped = costs[1]
         report.findings.append(_subclass_finding(report, *costs))
@@ -360,6 +344,17 @@ def _examine(report: Diagnosis, trial: Trial, batch: Any, seconds: float) -> Non
         )
         fix = "model = DistributedDataParallel(model, find_unused_parameters=True)"
         report.findings.append(Finding("unused", message, fix))
+
+# %% ../nbs/api/17_diagnosis.ipynb #4a4b6202
+def _update_seconds(learn: Any) -> float:
+    "The time that a new optimizer of the Learner's kind takes for its step."
+    if not (trained := [p for p in learn.model.parameters() if p.requires_grad]):
+        return 0
+    with preserved(learn.model):
+        for parameter in trained:
+            parameter.grad = torch.ones_like(parameter)
+        optimizer = learn.opt_func(learn.splitter(learn.model), lr=learn.lr)
+        return min(_seconds_for(optimizer.step, learn.model) for _ in range(3))
 
 # %% ../nbs/api/17_diagnosis.ipynb #4b0321c9
 def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
@@ -383,8 +378,8 @@ def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
         if cast := callbacks.get("cast_to_tensor"):
             batch = vars(cast).get("transfer", to_plain)(batch)
         report = diagnose(model, batch, step=step, seconds=seconds / 2)
+        working = _update_seconds(learn) + (report.given.seconds if report.given else 0)
     report.step, report.loader = "learn.loss_func(learn.model(*xb), *yb)", loader
-    working = report.given.seconds if report.given else 0
     report.waiting = 1 - working / run.average(working)
     report.findings += loader.findings if report.waiting > 0.1 else []
     return report

@@ -129,9 +129,9 @@ def _remedies(given: Run) -> Iterator[tuple[Finding, Run, Any]]:
     if fastai:  # Its batches are small, and its workers are its own
         return
     if setup.workers and not setup.wrap:
-        own = "" if setup.collate is default_collate else "loader.collate_fn"
+        call = f"PooledCollate({'' if setup.collate is default_collate else 'loader.collate_fn'})"
         text = "Each batch is handed over in new shared memory, which a pool would reuse."
-        fix = f"from tensorcast import PooledCollate; DataLoader(..., collate_fn=PooledCollate({own}))"
+        fix = f"from tensorcast import PooledCollate; DataLoader(..., collate_fn={call})"
         yield (
             Finding("pool", text, fix),
             given.without(sending),

@@ -170,10 +170,9 @@ class DataParallel(nn.DataParallel[nn.Module]):
             return _run(self, replicas[index], call, structural_copy(shard, records=False), device)
 
         outputs = run_in_threads(work, devices, {x.device for _, x in named_tensors(call.batch)})
-        updates.keep_buffers()
         for cache, parts in caches:
             vars(cache).update(vars(OutputJoiner().join(OWN, to_device(parts, devices[0]))))
-        for name in sorted(set(updates.lost()) - self._warned):
+        for name in sorted(updates.keep() - self._warned):
             self._warned.add(name)
             warn(
                 f"`{name}` was assigned in `forward`, and is lost with the replica. "

@@ -360,7 +360,9 @@ def a_nan_on_one_rank_without_a_wait(rank):
             stepper = AmpStepper(model, optimizer, "fp32", clip_norm=1)
             with stepper.autocast():
                 loss = model(X[0]).mean() * (math.nan if rank else 1)
-            assert stepper.step(loss, 6)[:2] == (not fused, True)
+            assert stepper.step(loss, 6)[:2] == (False, True)
+            with pytest.warns(UserWarning, match="not finite"):
+                del stepper
             for ours, old in zip(model.parameters(), two_layers().parameters(), strict=True):
                 assert torch.equal(ours.full_tensor() if wrap is sharded else ours, old)
 

@@ -81,7 +81,8 @@ def test_a_fused_optimizer_skips_entirely(as_on_a_gpu, kind, half_weights):
     assert train(ours, X[1], factor=math.inf)[:2] == (False, True)
     assert train(ours, X[1], torch.tensor(0), factor=math.nan) == (False, False, None)
     assert train(ours, X[2]) == train(clean, X[2])
-    assert_close(ours.full_state_dict(), clean.full_state_dict(), rtol=0, atol=0)
+    with pytest.warns(TensorcastWarning, match="2 of 4 updates"):
+        assert_close(ours.full_state_dict(), clean.full_state_dict(), rtol=0, atol=0)
     assert_close(*(each.optimizer.state_dict()["state"] for each in (ours, clean)), rtol=0, atol=0)
     assert not hasattr(ours.optimizer, "found_inf")
 
@@ -91,7 +92,7 @@ def test_a_fused_optimizer_skips_entirely(as_on_a_gpu, kind, half_weights):
 def test_otherwise_a_bad_update_has_zero_gradients_and_warns(as_on_a_gpu, kind, fused, bad):
     "Fused SGD cannot skip its first step."
     ours, zeros = make(kind, fused=fused), make(kind, fused=fused)
-    assert train(ours, X[0], **bad)[:2] == (True, True)
+    assert train(ours, X[0], **bad)[:2] == (False, True)
     train(zeros, X[0], factor=0)
     assert train(ours, X[1]) == train(zeros, X[1])
     with pytest.warns(TensorcastWarning, match="wait=True"):
@@ -102,16 +103,33 @@ def test_otherwise_a_bad_update_has_zero_gradients_and_warns(as_on_a_gpu, kind, 
 def test_a_scheduler_that_counted_a_skipped_update_warns(as_on_a_gpu):
     stepper = make(fused=True, scheduled=True)
     assert not train(stepper, X[0], factor=math.nan).stepped
-    with pytest.warns(TensorcastWarning, match="schedulers counted"):
+    with pytest.warns(TensorcastWarning, match="scheduler advanced"):
         stepper.full_state_dict()
 
 
 def test_the_warning_comes_without_a_checkpoint(as_on_a_gpu):
     stepper = make()
     train(stepper, X[0], factor=math.nan)
-    stepper._misses.updates = 999
-    with pytest.warns(TensorcastWarning, match="not finite"):
+    for _ in range(98):
         train(stepper, X[0])
+    with pytest.warns(TensorcastWarning, match="1 of 100 updates"):
+        train(stepper, X[0])
+
+
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize("bad", [{"factor": math.nan}, {"weight": torch.tensor(-1)}])
+def test_a_bad_last_update_warns_when_the_stepper_goes(as_on_a_gpu, fused, bad):
+    stepper = pickle.loads(pickle.dumps(make(fused=fused)))
+    train(stepper, X[0], **bad)
+    with pytest.warns(TensorcastWarning, match="1 of 1 updates"):
+        del stepper
+
+
+def test_a_result_that_says_stepped_has_a_norm(as_on_a_gpu):
+    stepper = make()
+    assert train(stepper, X[0], torch.tensor(0)) == (False, False, None)
+    with pytest.warns(TensorcastWarning, match="all zero"):
+        stepper.state_dict()
 
 
 def test_wait_skips_with_any_optimizer(as_on_a_gpu):
@@ -129,13 +147,16 @@ def test_a_wrapped_fused_optimizer_gets_zeros(as_on_a_gpu):
     stepper = AmpStepper(*Fabric(accelerator="cpu").setup(model, optimizer), "fp32")
     assert train(stepper, X[0], factor=math.nan).overflowed
     assert all(p.isfinite().all() for p in model.parameters())
+    with pytest.warns(TensorcastWarning, match="stepped on zeros"):
+        stepper.state_dict()
 
 
 def test_sparse_gradients_are_zeroed_too(as_on_a_gpu):
     model = nn.Embedding(3, 2, sparse=True)
     stepper, before = AmpStepper(model, optim.SGD(model.parameters()), "fp32"), model.weight.clone()
     assert stepper.step(model(torch.tensor([1, 1])).sum() * math.nan).overflowed
-    assert torch.equal(model.weight, before)
+    with pytest.warns(TensorcastWarning, match="stepped on zeros"):
+        assert torch.equal(stepper.full_state_dict()["weight"], before)
 
 
 def test_a_write_through_data_reaches_the_masters(as_on_a_gpu):
@@ -150,8 +171,7 @@ def test_a_result_from_a_device_behaves_as_a_tuple_of_plain_values():
     stepper = AmpStepper(model, optim.SGD(model.parameters()), "fp32")
     with Reads() as reads:
         result = stepper.step(model.weight.sum() * 2)
-        assert result.stepped is True
-    assert (reads.count, isinstance(result, StepResult)) == (0, True)
+    assert (reads.count, isinstance(result, StepResult), result.stepped is True) == (0, True, True)
     plain = StepResult(True, False, 2.0)
     assert (result == plain, plain == result, result != plain) == (True, True, False)
     assert [type(value) for value in result] == [bool, bool, float]

@@ -66,8 +66,10 @@ def test_an_update_copies_no_state():
 
 def test_a_fused_optimizer_skips_without_a_wait():
     ours, clean = make("bf16", fused=True), make("bf16", fused=True)
-    with no_waits():
-        results = [train(ours, factor) for factor in (math.nan, 1.0, math.inf, 1.0)]
+    with pytest.warns(TensorcastWarning, match="not finite"):  # noqa: PT031
+        with no_waits():
+            results = [train(ours, factor) for factor in (math.nan, 1.0, math.inf, 1.0)]
+        ours.state_dict()
     train(clean), train(clean)
     assert [each[:2] for each in results] == [(False, True), (True, False)] * 2
     torch.testing.assert_close(ours.full_state_dict(), clean.full_state_dict())

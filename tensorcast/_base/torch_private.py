@@ -259,8 +259,7 @@ def finish_replica(replica: nn.Module) -> None:
         if name.startswith(("_forward_", "_backward_")) and isinstance(hooks, dict):
             vars(replica)[name] = hooks.copy()  # A replica's new hooks must not reach the model
     replica._compiled_call_impl = None
-    if not isinstance(replica, torch.jit.ScriptModule):
-        replica._parameters.update(getattr(replica, "_former_parameters", {}))
+    replica._parameters.update(getattr(replica, "_former_parameters", {}))
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #89bb8b83
 def is_derived(module: nn.Module, name: str) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from .._base.torch_private import blank_replica, finish_replica, is_derived, own_state
 from .._batch.kinds import SCALARS
@@ -35,15 +36,14 @@ def _replica(model: nn.Module, device: torch.device, first: bool) -> nn.Module:
 
 # %% ../../nbs/internals/parallel/60_replicas.ipynb #7f3f42d9
 def _pairs(model: nn.Module, replica: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module]]:
-    "Each module with its name and its copy. A scripted module's copy keeps its parts in C++."
+    "Each module with its name and its copy. A scripted module has no `get_submodule`."
     for name, module in model.named_modules():
-        if not isinstance(module, torch.jit.ScriptModule):
-            yield name, module, replica.get_submodule(name)
+        yield name, module, attrgetter(name)(replica) if name else replica
 
 # %% ../../nbs/internals/parallel/60_replicas.ipynb #e3525661
 def _rebind(model: nn.Module, replica: nn.Module) -> None:
     "Point methods that are stored on the instance at the replica."
-    copies = {module: copy for _, module, copy in _pairs(model, replica)}
+    copies = {m: copy for _, m, copy in _pairs(model, replica) if not isinstance(m, ScriptModule)}
     for module, copy in copies.items():
         finish_replica(copy)
         for name, value in vars(module).items():
@@ -64,7 +64,7 @@ def _are_distinct_gpus(devices: Sequence[torch.device]) -> bool:
 
 # %% ../../nbs/internals/parallel/60_replicas.ipynb #7689c46a
 def replicate(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:
-    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
+    scripted = any(isinstance(module, ScriptModule) for module in model.modules())
     if scripted and len(devices) == 1:  # A batch of one sample
         return [model]
     if len(devices) > 1 and _are_distinct_gpus(devices):
@@ -77,9 +77,13 @@ def replicate(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Modu
         _rebind(model, replica)
     return replicas
 
-# %% ../../nbs/internals/parallel/60_replicas.ipynb #2a1b9fe0
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {**vars(module), **own_state(module)[0]}
+# %% ../../nbs/internals/parallel/60_replicas.ipynb #ca06d78f
+def _state(module: nn.Module, copy: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    "The buffers of a module's copy, and its other attributes. A scripted one keeps them in C++."
+    if isinstance(module, ScriptModule):
+        return {name: getattr(copy, name) for name, _ in module.named_buffers(recurse=False)}, {}
+    parameters, buffers, _ = own_state(copy)
+    return dict(buffers), {**vars(copy), **parameters}
 
 # %% ../../nbs/internals/parallel/60_replicas.ipynb #ed69f831
 def _unchanged(old: Any, new: Any) -> bool:
@@ -94,33 +98,20 @@ class Updates:
     "Watches the first replica through one forward pass."
 
     def __init__(self, model: nn.Module, replica: nn.Module) -> None:
-        self.before = [
-            (prefix, module, copy, _attributes(copy), dict(own_state(copy)[1]))
-            for prefix, module, copy in _pairs(model, replica)
-        ]
-        self.model, self.replica = model, replica
-        self.scripted = {
-            path: attrgetter(path)(replica)
-            for prefix, module in model.named_modules()
-            if isinstance(module, torch.jit.ScriptModule)
-            for path, _ in module.named_buffers(prefix, recurse=False)
-        }
+        self.before = [(name, m, copy, _state(m, copy)) for name, m, copy in _pairs(model, replica)]
 
-    def keep_buffers(self) -> None:
-        for _, module, copy, _, buffers in self.before:
-            for name, buffer in own_state(copy)[1].items():
+    def keep(self) -> set[str]:
+        "Give the model the buffers that were assigned, and name the other assignments."
+        lost = set()
+        for prefix, module, copy, (buffers, attributes) in self.before:
+            new_buffers, new_attributes = _state(module, copy)
+            for name, buffer in new_buffers.items():
                 if name not in buffers or buffer is not buffers[name]:
                     own_state(module)[1][name] = buffer
-        for path, old in self.scripted.items():
-            if (new := attrgetter(path)(self.replica)) is not old:
-                owner, _, name = path.rpartition(".")
-                setattr(attrgetter(owner)(self.model) if owner else self.model, name, new)
-
-    def lost(self) -> Iterator[str]:
-        for prefix, module, copy, attributes, _ in self.before:
-            for name, value in _attributes(copy).items() if copy is not module else ():
+            for name, value in new_attributes.items() if copy is not module else ():
                 if not (_unchanged(attributes.get(name), value) or is_derived(copy, name)):
-                    yield f"{prefix}.{name}" if prefix else name
+                    lost.add(f"{prefix}.{name}" if prefix else name)
+        return lost
 
 # %% ../../nbs/internals/parallel/60_replicas.ipynb #4b85f104
 def _streams_on(devices: Iterable[torch.device]) -> dict[torch.device, Any]:
