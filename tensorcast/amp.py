@@ -333,7 +333,7 @@ def _update(stepper: "AmpStepper", group: Group) -> StepResult:
     if bad is None:
         return StepResult(True, False, norm)
     stepper._misses.add(bad)
-    return _Unread(~bad, ~norm.isfinite(), norm)  # type: ignore[arg-type]
+    return _Unread(~bad, ~norm.isfinite(), norm)
 
 # %% ../nbs/api/14_amp.ipynb #79d6efdd
 class _Unread(StepResult):

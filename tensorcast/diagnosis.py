@@ -6,7 +6,6 @@
 __all__ = ['diagnose', 'Cost', 'Finding', 'Diagnosis']
 
 # %% ../nbs/api/17_diagnosis.ipynb #7d12c5a1
-import inspect
 import math
 import os
 import textwrap
@@ -20,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._base.arguments import as_positive
+from ._base.arguments import as_positive, binds
 from ._base.foreign import lineage
 from ._base.randomness import random_state_kept
 from ._batch.subclasses import holds_coordinates, is_decorated, on_data
@@ -165,8 +164,7 @@ def preserved(*parts: Any) -> Iterator[None]:
                 stack.callback(setattr, tensor, "grad", tensor.grad)
                 stack.callback(_restore_data, tensor, tensor.data, tensor.data.clone())
                 tensor.grad = None
-        devices = {t.device for t in tensors if t.device.type not in ("cpu", "meta")}
-        stack.enter_context(random_state_kept(devices))
+        stack.enter_context(random_state_kept({tensor.device for tensor in tensors}))
         yield
 
 # %% ../nbs/api/17_diagnosis.ipynb #4969fa8d
@@ -224,18 +222,6 @@ def _some(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
-# %% ../nbs/api/17_diagnosis.ipynb #2b76d969
-def _binds(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
-    if not (inspect.isroutine(function) or isinstance(function, partial | type)):
-        function = function.__call__  # type: ignore[operator]  # fastai gives a loss its constructor's signature
-    try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    except ValueError:  # Written in C
-        pass
-    return True
-
 # %% ../nbs/api/17_diagnosis.ipynb #cc538ec7
 def _as_loss(output: Any) -> Tensor:
     "The output's own loss if it has one, and otherwise a number that depends on all of it."
@@ -252,13 +238,13 @@ def _infer_step(model: nn.Module, batch: Any, loss_fn: Any) -> tuple[str, Callab
     call: Callable[[Any], Any] = model
     text, target, fields = "model(batch)", "batch", isinstance(batch, list | tuple)
     named = isinstance(batch, Mapping) and all(isinstance(key, str) for key in batch)
-    has_target = fields and len(batch) > 1 and _binds(model.forward, *batch[:-1])
-    needs_target = loss_fn is not None and not _binds(getattr(loss_fn, "forward", loss_fn), None)
-    if fields and _binds(model.forward, *batch) and not (needs_target and has_target):
+    has_target = fields and len(batch) > 1 and binds(model.forward, *batch[:-1])
+    needs_target = loss_fn is not None and not binds(getattr(loss_fn, "forward", loss_fn), None)
+    if fields and binds(model.forward, *batch) and not (needs_target and has_target):
         text, call = "model(*batch)", lambda b: model(*b)
     elif has_target:
         text, target, call = "model(*batch[:-1])", "batch[-1]", lambda b: model(*b[:-1])
-    elif named and _binds(model.forward, **batch):
+    elif named and binds(model.forward, **batch):
         text, call = "model(**batch)", lambda b: model(**b)
     if loss_fn is None:
         return text, call
@@ -368,9 +354,8 @@ def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
         return learn.loss_func(output[0] if "rnn" in callbacks else output, *batch[inputs:])
 
     loader, run = examine_loader(learn.dls.train, seconds, "cache_items" in callbacks)
-    with ExitStack() as stack:
+    with preserved(learn.loss_func), ExitStack() as stack:
         batch = run.batch
-        stack.enter_context(preserved(learn.loss_func))
         if (first := next(model.parameters(), None)) is not None:  # Move both, as `fit` does
             stack.callback(model.to, first.device)
             device = getattr(learn.dls, "device", None) or first.device

@@ -79,8 +79,7 @@ def _setup_of(loader: Any, stack: ExitStack) -> Setup:
             f"`loader` must be torch's or fastai's DataLoader, not a {type(loader).__name__}. Wrap "
             "a dataset in a DataLoader, and of fastai's DataLoaders pass `dls.train`."
         )
-    device = torch.device((fastai and loader.device) or "cpu")
-    stack.enter_context(random_state_kept([] if device.type in ("cpu", "meta") else [device]))
+    stack.enter_context(random_state_kept([torch.device((fastai and loader.device) or "cpu")]))
     keep_state(stack, loader.dataset, loader if fastai else loader.collate_fn)
     setup = from_fastai(loader) if fastai else from_torch(loader)
     parts = Watch([loader.dataset, None if fastai else setup.collate]).values.values()

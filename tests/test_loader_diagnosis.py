@@ -394,6 +394,21 @@ def test_a_learner_that_does_not_wait():
     assert (report.findings, "Nothing here will help" in repr(report)) == ([], True)
 
 
+def test_a_learners_optimizer_counts_as_work():
+    learn, times = learner(0, nn.Linear(2, 2)), []
+    stock, before = learn.opt_func, repr(learn.model.state_dict())
+
+    def opt_func(parameters, lr):
+        optimizer = stock(parameters, lr)
+        optimizer.cbs.append(lambda p, **_: times.append(time.sleep(0.05)))
+        return optimizer
+
+    learn.opt_func = opt_func
+    report = diagnose(learn, seconds=0)
+    assert report.waiting < report.loader.per_batch / 0.1  # A sleep cannot end early
+    assert (len(times), repr(learn.model.state_dict()), learn.opt) == (6, before, None)
+
+
 def test_a_learner_on_torchs_loaders_is_timed_on_a_whole_batch():
     basics, sizes = pytest.importorskip("fastai.basics"), set()
     model, loaders = nn.Linear(2, 2), [DataLoader(Sleepy(0.01, 5), 4) for _ in range(2)]

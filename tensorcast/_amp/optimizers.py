@@ -6,7 +6,6 @@
 __all__ = ['listed', 'parameters_of', 'refuse_prepared', 'check_parts', 'advance', 'step_all']
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #d0401f5f
-import inspect
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from .._base.arguments import binds
 from .._base.foreign import lineage
 from ..errors import TensorcastError, warn
 
@@ -45,15 +45,10 @@ def refuse_prepared(model: nn.Module, *others: Any) -> None:
             f"Give the stepper the bare model and optimizer, or use `{backward}` in its place."
         )
 
-# %% ../../nbs/internals/amp/80_optimizers.ipynb #77e93712
+# %% ../../nbs/internals/amp/80_optimizers.ipynb #144b1d52
 def _needs_argument(part: Any) -> bool:
-    try:
-        inspect.signature(type(part).step).bind(part)  # A scheduler replaces the object's own
-    except TypeError:
-        return True
-    except AttributeError:  # Only the object has one
-        pass
-    return False
+    step = getattr(type(part), "step", None)  # A scheduler replaces the object's own
+    return step is not None and not binds(step, part)
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #0074e2e9
 def _check_optimizers(model: Any, given: Any) -> None:

@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['T', 'DeviceLike', 'DtypeLike', 'default_accelerator', 'as_device', 'as_dtype', 'as_memory_format', 'as_count',
-           'as_dim', 'as_positive', 'as_flag', 'as_python', 'as_sizes', 'as_index']
+           'as_dim', 'as_positive', 'as_flag', 'as_python', 'as_sizes', 'as_index', 'binds']
 
 # %% ../../nbs/internals/base/02_arguments.ipynb #5ef544c4
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeAlias, TypeVar
 
@@ -171,3 +173,16 @@ def as_index(index: Any, size: int) -> int | list[int]:
     if outside := [each for each in listed if not -size <= each < size]:
         raise TensorcastError(f"there is no sample {outside[0]} in a batch of {size}.")
     return [each % size for each in listed] if listed is given else int(listed[0] % size)
+
+# %% ../../nbs/internals/base/02_arguments.ipynb #ddf228a1
+def binds(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    "Whether `function` can be called with these arguments."
+    if not (inspect.isroutine(function) or isinstance(function, partial | type)):
+        function = function.__call__  # type: ignore[operator]  # fastai gives a loss its constructor's signature
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # Written in C
+        pass
+    return True

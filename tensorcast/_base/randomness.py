@@ -16,8 +16,9 @@ import torch
 # %% ../../nbs/internals/base/03_randomness.ipynb #86bf119e
 @contextmanager
 def random_state_kept(devices: Collection[torch.device] = ()) -> Iterator[None]:
-    "Put back the generators of Python, NumPy, torch's CPU and these accelerators."
+    "Put back the generators of Python, NumPy, torch's CPU and these devices."
     with ExitStack() as stack:
+        devices = [device for device in devices if device.type not in ("cpu", "meta")]
         kind = next((device.type for device in devices), "cuda")
         stack.enter_context(torch.random.fork_rng([d.index for d in devices], device_type=kind))
         stack.callback(random.setstate, random.getstate())

@@ -83,9 +83,9 @@ def from_torch(loader: Any) -> Setup:
     return Setup(dataset, loader.collate_fn, indices, size, loader.num_workers, persistent, options)
 
 # %% ../../nbs/internals/loading/56_timing.ipynb #52fb387d
+@dataclass
 class _Items:
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
+    loader: Any
 
     def __getitem__(self, index: int) -> Any:
         return self.loader.do_item(index)

@@ -113,13 +113,6 @@ class Updates:
                     lost.add(f"{prefix}.{name}" if prefix else name)
         return lost
 
-# %% ../../nbs/internals/parallel/60_replicas.ipynb #4b85f104
-def _streams_on(devices: Iterable[torch.device]) -> dict[torch.device, Any]:
-    "The caller's current stream on each of `devices` that is an accelerator."
-    accelerator = torch.accelerator.current_accelerator()
-    ours = {device for device in devices if accelerator and device.type == accelerator.type}
-    return {device: torch.accelerator.current_stream(device) for device in ours}
-
 # %% ../../nbs/internals/parallel/60_replicas.ipynb #de703a21
 def run_in_threads(
     work: Callable[[int], Any],
@@ -130,7 +123,9 @@ def run_in_threads(
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     types = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
     autocast = {t: torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)}
-    streams = _streams_on([*devices, *sources])
+    accelerator = torch.accelerator.current_accelerator()
+    used = {d for d in (*devices, *sources) if accelerator and d.type == accelerator.type}
+    streams = {device: torch.accelerator.current_stream(device) for device in used}
 
     def run(index: int) -> Any:
         device = devices[index]
