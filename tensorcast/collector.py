@@ -126,14 +126,15 @@ class Collector:
         ranks = Ranks(self._group, self._gpu)
 
         def own() -> tuple[Any, ...]:
-            if (to := None if rank is None else as_count("rank", rank, 0)) and to >= ranks.count:
+            to = None if rank is None else as_count("rank", rank, 0)
+            if to is not None and to >= ranks.count:
                 raise TensorcastError(f"there is no rank {rank} in a group of {ranks.count}.")
             return to, self._scalars, self._order(ranks.count)
 
         asked, scalars, orders = zip(*ranks.together(own, tuple)[1], strict=True)
         if len(set(asked)) > 1:
             raise TensorcastError(f"the ranks asked for the result on different ranks: {asked}.")
-        reduce(_agreeing, scalars)
+        reduce(_agreeing, scalars)  # It raises alike on every rank
         return partial(_joined, ranks.gather(self._parts, asked[0]), orders)
 
     def _order(self, ranks: int) -> _Order:
@@ -205,7 +206,9 @@ def _by_id(parts: list[_Part], orders: Sequence[_Order]) -> list[int]:
         raise TensorcastError(f"the ids cannot be sorted: {error}.") from error
     real = len(every) - every.count(PADDING)
     repeats, padding = real - len(picks), len(orders) * max(1, *(p.size or 0 for p in parts))
-    if repeats >= padding or (repeats and len(picks) < max(order.total for order in orders)):
+    total = max(order.total for order in orders)
+    # Replayed ids that all come twice may be those of ranks with datasets of their own.
+    if repeats >= padding or (repeats and total and (len(picks) < total or repeats >= total)):
         warn(
             f"{real} samples have only {len(picks)} ids, which a sampler's padding does not "
             "explain. The result has the first sample of each id. To keep all, give `add` "

@@ -75,6 +75,8 @@ def an_unknown_order_warns(rank):
     own = DataLoader([10 * rank, 10 * rank + 1, 10 * rank + 2], 2)
     with pytest.warns(UserWarning, match="order of arrival"):
         assert collected(own, list) == [0, 1, 2, 10, 11, 12]
+    with pytest.warns(UserWarning, match="6 samples have only 3 ids.*ids="):
+        collected(DataLoader(own.dataset, 4, sampler=[2, 1, 0]), list)
 
 
 class Unloadable:
