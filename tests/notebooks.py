@@ -25,14 +25,13 @@ def run_examples(notebook):
     shell, unseen = CaptureShell(notebook), {}
     os.chdir(notebook.parent)
     names = shell.user_ns
-    lenient = not os.environ.get("STRICT")
     for cell in nb_test_cells(notebook, skip_flags=["notest"]):
         if name := cell.directives.get("default_exp"):
             module = vars(importlib.import_module(f"tensorcast.{name}"))
-            target = names if name.startswith("_") or lenient else unseen  # Internals show source
+            target = names if name.startswith("_") else unseen  # Internals show source
             target.update({k: v for k, v in module.items() if not k.startswith("__")})
         elif not cell.directives.keys() & EXPORTED:
-            shown, hidden = dict(names), is_hidden(cell) and not lenient
+            shown, hidden = dict(names), is_hidden(cell)
             names.update(unseen | shown if hidden else {})
             shell.cell(cell)
             if shell.exc:
