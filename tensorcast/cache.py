@@ -7,7 +7,6 @@ __all__ = ['CachedDataset']
 
 # %% ../nbs/api/03_cache.ipynb #c9d216ae
 import os
-from collections import Counter
 from collections.abc import Callable, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -22,7 +21,6 @@ from ._loading.store import summary
 from .errors import TensorcastError
 
 # %% ../nbs/api/03_cache.ipynb #a2f913ac
-_MADE: Counter[str | None] = Counter()
 _LIVING: WeakSet[ItemCache] = WeakSet()
 
 if hasattr(os, "register_at_fork"):  # Inside a `Subset`, nothing else looks before workers start
@@ -76,9 +74,7 @@ class CachedDataset(Dataset[Any]):
                     f"only a map-style dataset can be cached, since items are stored by index, "
                     f"and a {type(value).__name__} is not one. Give it `__getitem__` and `__len__`."
                 )
-            _MADE[self._name] += 1  # So that the next dataset of this name never gets these items
-            shared = self._name and f"{self._name} {_MADE[self._name]}"
-            self._cache = ItemCache(value, Folder(shared or None, self._max_bytes))
+            self._cache = ItemCache(value, Folder(self._name, self._max_bytes))
             _LIVING.add(self._cache)
         ours = name in ("dataset", "transform", *vars(self)) or hasattr(type(self), name)
         if not ours and hasattr(self, name):

@@ -18,7 +18,7 @@ from ._batch.walk import Path, extend
 from ._convert.hooks import BEFORE, Steps, settled
 from ._convert.second_move import stop_second_move
 from ._loading.folders import Folder
-from ._loading.pipelines import CachedBatches, CachedPipeline, check_loader, steps_of
+from ._loading.pipelines import CachedPipeline, check_loader, steps_of
 from ._loading.store import summary
 from .errors import TensorcastError, locate, warn
 from .loader import DeviceLoader
@@ -71,7 +71,8 @@ class CacheItems(Callback):  # type: ignore[misc]
         learn, loader = self.learn, _innermost(self.learn.dl)
         loaders = [*map(_innermost, getattr(learn.dls, "loaders", ()))]
         if pipeline := self.run and self._caches.pipeline(loader, loaders):
-            loader.create_batches = CachedBatches(pipeline, loader).create_batches
+            pipeline.cache.count()  # It starts the epoch's checks
+            pipeline.loader, loader.create_batches = loader, pipeline.create_batches
         try:
             type(learn).all_batches(learn)
         finally:
@@ -86,13 +87,16 @@ def _is_temporary() -> bool:
         frame = frame.f_back
     return frame is not None
 
-# %% ../nbs/api/21_fastai.ipynb #3fd8c424
-class _Replacement(StockCastToTensor):  # type: ignore[misc]
-    "Takes the place of a Learner's `CastToTensor`. Adding or removing one only sets its `learn`."
+# %% ../nbs/api/21_fastai.ipynb #78094efd
+class CastToTensor(StockCastToTensor):  # type: ignore[misc]
+    "Take a Learner's batches through a `Transfer`, with the cast right before `MixedPrecision`."
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        transfer: Transfer | DeviceLike | None = None,  # For each batch. By default, move and strip
+    ) -> None:
+        self.transfer, self._removed = as_transfer(transfer), False
         self._displaced: list[Any] = []
-        self._removed = False
 
     @property
     def name(self) -> str:
@@ -101,7 +105,7 @@ class _Replacement(StockCastToTensor):  # type: ignore[misc]
         return "removed_cast_to_tensor" if self._removed else "cast_to_tensor"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "learn":
+        if name != "learn":  # Adding or removing a callback only sets its `learn`
             self.__dict__[name] = value
         elif value is not None:
             self._attach(value)
@@ -121,32 +125,14 @@ class _Replacement(StockCastToTensor):  # type: ignore[misc]
             learn.remove_cbs(found)
         self._displaced = displaced if _is_temporary() else []
         self.__dict__.update(learn=learn, _removed=False)
-
-    def _detach(self, learn: Any) -> None:
-        displaced = self._displaced
-        learn.__dict__.pop(self.name, None)
-        self.__dict__.update(learn=None, _displaced=[], _removed=True)
-        learn.add_cbs(displaced)
-
-# %% ../nbs/api/21_fastai.ipynb #78094efd
-class CastToTensor(_Replacement):
-    "Take a Learner's batches through a `Transfer`, with the cast right before `MixedPrecision`."
-
-    def __init__(
-        self,
-        transfer: Transfer | DeviceLike | None = None,  # For each batch. By default, move and strip
-    ) -> None:
-        super().__init__()
-        self.transfer = as_transfer(transfer)
-
-    def _attach(self, learn: Any) -> None:
-        super()._attach(learn)
         self.before_fit()
 
     def _detach(self, learn: Any) -> None:
-        for name in _SHADOWED:
+        displaced = self._displaced
+        for name in (*_SHADOWED, self.name):
             learn.__dict__.pop(name, None)
-        super()._detach(learn)
+        self.__dict__.update(learn=None, _displaced=[], _removed=True)
+        learn.add_cbs(displaced)
 
     def _learner_state(self) -> dict[str, Any]:
         cls: Any = type(self.learn)
@@ -288,13 +274,12 @@ class _Caches:
         key = _identity(loader), getattr(getattr(loader, "dataset", None), "split_idx", None)
         try:
             check_loader(loader)
-            if (known := self.pipelines.get(key)) and known.has_changed():
+            if (known := self.pipelines.get(key)) and known.cache.refresh():
                 self._drop(key)  # A step may have become random
             if key not in self.pipelines:
                 self.pipelines[key], self.made = None, self.made + 1
-                self.folder = self.folder or Folder(
-                    "fastai" if num_distrib() else None, self.max_bytes
-                )
+                name = "CacheItems" if num_distrib() else None
+                self.folder = self.folder or Folder(name, self.max_bytes)
                 self.pipelines[key] = CachedPipeline(loader, key[1], self.folder, str(self.made))
         except TensorcastError as error:
             if type(loader) not in self.said:

@@ -332,6 +332,24 @@ def test_a_generator_that_a_worker_is_given_is_no_change_and_is_watched():
         epoch(CachedDataset(inner), num_workers=1, worker_init_fn=start)
 
 
+def test_an_edit_through_the_array_under_a_tensor_is_seen():
+    labels = np.arange(200)
+    dataset = CachedDataset(TensorDataset(torch.from_numpy(labels)))
+    epoch(dataset)
+    labels[131] = 0
+    with pytest.warns(TensorcastWarning, match="has changed"):
+        assert epoch(dataset)[131] == (0,)
+
+
+def test_a_change_in_one_of_many_joined_datasets_is_seen():
+    parts = [Scaled(2) for _ in range(100)]
+    dataset = CachedDataset(ConcatDataset(parts))
+    epoch(dataset)
+    parts[50].set_epoch(7)
+    with pytest.warns(TensorcastWarning, match=r"datasets\[50\]\.epoch"):
+        assert epoch(dataset)[99:103] == [1, 7, 8, 0]
+
+
 def test_an_edit_in_a_table_is_seen():
     table = pytest.importorskip("pandas").DataFrame({"label": range(200), "file": "a.jpg"})
     dataset = CachedDataset(Made(200, lambda index: table.label[index]))
@@ -490,12 +508,26 @@ def test_ranks_share_a_name_only_if_their_datasets_are_alike():
     assert held == [0, 9, 0]
 
 
+def as_a_new_rank(name, max_bytes=None):
+    folders._MADE.clear()
+    return folders.Folder(name, max_bytes)
+
+
+def test_ranks_share_the_first_bound_and_the_last_removes_the_folder(temp):
+    first, second = as_a_new_rank("train", 10**6), as_a_new_rank("train", 10**9)
+    assert (second.path, second.bound) == (first.path, 10**6)
+    del first
+    assert caches(temp) == [second.path]
+    del second
+    assert not caches(temp)
+
+
 @pytest.mark.parametrize("launcher", ["TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"])
 def test_two_jobs_do_not_share_a_name(launcher, monkeypatch, temp):
     datasets = []
     for job in "112":
         monkeypatch.setenv(launcher, job)
-        datasets.append(folders.Folder("train", None))
+        datasets.append(as_a_new_rank("train"))
     assert len(caches(temp)) == 2
 
 
@@ -632,11 +664,11 @@ def test_the_folder_is_private(temp):
     files = [folder, *(each for each in folder.rglob("*") if not each.is_symlink())]
     assert {file.stat().st_mode & 0o077 for file in files} == {0}
     del dataset
-    folder = folders.Folder("train", None).path
+    folder = as_a_new_rank("train").path
     folder.mkdir(), folder.chmod(0o777)
     with pytest.raises(TensorcastError, match="other users have access"):
-        folders.Folder("train", None)
+        as_a_new_rank("train")
     folder.rmdir(), (temp / "mine").mkdir(0o700), folder.symlink_to(temp / "mine")
     with pytest.raises(TensorcastError, match="cannot keep a cache"):
-        folders.Folder("train", None)
+        as_a_new_rank("train")
     assert (temp / "mine").exists()

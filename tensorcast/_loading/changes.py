@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from .._base.foreign import is_array, lineage
 from .._base.torch_private import versions_of
@@ -46,7 +47,12 @@ def _children(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, dict):
         entries = [*value.items()][:: len(value) // 32 or 1]
     elif isinstance(value, list | tuple):
-        entries = [(index, value[index]) for index in range(0, len(value), len(value) // 32 or 1)]
+        step = 1 if value and isinstance(value[0], Dataset) else len(value) // 32 or 1
+        entries = [(index, value[index]) for index in range(0, min(len(value), 1000 * step), step)]
+    elif isinstance(value, Tensor):
+        with suppress(RuntimeError, TypeError):  # torch does not count edits made through NumPy
+            if not value.untyped_storage().resizable() and not value.is_shared():
+                entries = [(..., value.numpy())]
     elif isinstance(value, partial):
         entries = [*enumerate([value.func, value.args, value.keywords])]
     elif isinstance(value, MethodType):

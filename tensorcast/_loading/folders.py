@@ -13,6 +13,7 @@ import re
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -91,6 +92,9 @@ def available_memory(root: Path = Path("/")) -> float:
     return min(*room, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
 # %% ../../nbs/internals/loading/51_folders.ipynb #38c9460f
+_MADE: Counter[str | None] = Counter()
+
+
 class Folder:
     "Where a cache's files go, and how large they may grow. A pickled copy holds no lock."
 
@@ -100,7 +104,8 @@ class Folder:
         root = Path(tempfile.gettempdir())
         for path in root.glob("tensorcast-cache-*"):
             _remove_if_unused(path)
-        seed = os.urandom(16) if name is None else repr((os.getuid(), _job(), name)).encode()
+        _MADE[name] += 1  # So that the next cache of this name never gets this one's items
+        seed = repr((os.getuid(), _job(), name, _MADE[name])).encode() if name else os.urandom(16)
         self.path = root / f"tensorcast-cache-{hashlib.sha256(seed).hexdigest()[:24]}"
         disk = shutil.disk_usage(root)
         default = min(disk.free, available_memory()) / 2

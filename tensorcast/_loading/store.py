@@ -22,7 +22,6 @@ class Store:
     def __init__(self, folder: Folder, version: str) -> None:
         self.folder, self.path, self.pid = folder, folder.path / version, 0
         self.env: Any = None
-        self.open()
 
     def open(self) -> None:
         "Call this before the first use in each process."
