@@ -1216,8 +1216,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'tensorcast/_loading/store.py'),
                                            'tensorcast._loading.store.Store.missing': ( 'internals/loading/store.html#store.missing',
                                                                                         'tensorcast/_loading/store.py'),
-                                           'tensorcast._loading.store.Store.nbytes': ( 'internals/loading/store.html#store.nbytes',
-                                                                                       'tensorcast/_loading/store.py'),
                                            'tensorcast._loading.store.Store.open': ( 'internals/loading/store.html#store.open',
                                                                                      'tensorcast/_loading/store.py'),
                                            'tensorcast._loading.store.Store.read': ( 'internals/loading/store.html#store.read',

@@ -126,13 +126,13 @@ class ItemCache:
         "Fetch these items. Store the misses, and compare the hits with the store."
         before = _generator_states()
         try:
-            fresh = {key: encode(self.dataset[index]) for key, index in (misses | hits).items()}
+            fresh = {key: encode(self.dataset[index]) for key, index in (hits | misses).items()}
             moved = [
                 name for name, now in _generator_states().items() if before.get(name, now) != now
             ]
             if moved and threading.get_ident() in (self.thread, threading.main_thread().ident):
                 raise _refuse_random(f"fetching an item moved {moved[0]}'s generator")
-            if twice := [*misses][: self.misses_to_check]:
+            if twice := [*misses][max(len(misses) - self.misses_to_check, 0) :]:
                 self._fetch_again([misses[key] for key in twice], [fresh[key] for key in twice])
                 self.misses_to_check -= len(twice)
         finally:
@@ -150,13 +150,12 @@ class ItemCache:
         return fresh
 
     def _fetch_again(self, indices: list[Any], first: list[bytes]) -> None:
+        "Repeat the latest fetches. A generator that is seeded for each item ends as it began."
+        states = encode(self.watch.generators())
         if not all(map(same_item, first, (encode(self.dataset[index]) for index in indices))):
             raise _refuse_random("two fetches of one item gave different results")
-        if generators := self.watch.generators():  # One seeded for each item ends as it began
-            states = encode(generators)
-            self.dataset[indices[-1]]
-            if states != encode(generators):
-                raise _refuse_random("fetching an item moved a generator that the dataset holds")
+        if states != encode(self.watch.generators()):
+            raise _refuse_random("fetching an item moved a generator that the dataset holds")
         many = getattr(self.dataset, "__getitems__", None)
         if many and not same_item(encode([*map(pickle.loads, first)]), encode(many(indices))):
             raise TensorcastError(

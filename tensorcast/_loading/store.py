@@ -40,9 +40,6 @@ class Store:
     def __len__(self) -> int:
         return self.env.stat()["entries"] if self.env else 0
 
-    def nbytes(self) -> int:
-        return (self.env.info()["last_pgno"] + 1) * self.env.stat()["psize"] if len(self) else 0
-
     def is_full(self) -> bool:
         return not self.env or os.path.exists(f"{self.path}/full")
 
@@ -98,6 +95,6 @@ def summary(known: list[Store]) -> str:
     stores = {*known}
     for folder in {store.folder for store in known}:
         stores |= {store_at(folder, path.name) for path in folder.path.glob("?" * 24)}
-    items, nbytes = sum(map(len, stores)), sum(map(Store.nbytes, stores))
+    nbytes = sum((s.env.info()["last_pgno"] + 1) * s.env.stat()["psize"] for s in stores if len(s))
     state = "full" if any(map(Store.is_full, stores)) else "not full"
-    return f"{items:,} items, {nbytes:,} bytes, {state}"
+    return f"{sum(map(len, stores)):,} items, {nbytes:,} bytes, {state}"
