@@ -864,6 +864,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'tensorcast/_loading/changes.py'),
                                              'tensorcast._loading.changes._edit_test': ( 'internals/loading/changes.html#_edit_test',
                                                                                          'tensorcast/_loading/changes.py'),
+                                             'tensorcast._loading.changes._fields_in': ( 'internals/loading/changes.html#_fields_in',
+                                                                                         'tensorcast/_loading/changes.py'),
                                              'tensorcast._loading.changes._is_generator': ( 'internals/loading/changes.html#_is_generator',
                                                                                             'tensorcast/_loading/changes.py'),
                                              'tensorcast._loading.changes._label': ( 'internals/loading/changes.html#_label',

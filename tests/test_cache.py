@@ -350,6 +350,22 @@ def test_a_change_in_one_of_many_joined_datasets_is_seen():
         assert epoch(dataset)[99:103] == [1, 7, 8, 0]
 
 
+@pytest.mark.parametrize("record", [lambda label: {0: label}, lambda label: [label]])
+def test_an_edit_in_one_record_is_seen(record):
+    dataset = CachedDataset([record(label) for label in range(200)])
+    epoch(dataset)
+    dataset.dataset[131][0] = 0
+    with pytest.warns(TensorcastWarning, match="has changed"):
+        assert epoch(dataset)[131][0] == 0
+
+
+def test_a_fetch_may_note_something_in_its_record(log):
+    records = [{"file": index} for index in range(2000)]
+    dataset = CachedDataset(Made(2000, lambda index: records[index].setdefault("size", 1), log))
+    assert epoch(dataset) == epoch(dataset) == [1] * 2000
+    assert len(fetches(log)) <= 2030
+
+
 def test_an_edit_in_a_table_is_seen():
     table = pytest.importorskip("pandas").DataFrame({"label": range(200), "file": "a.jpg"})
     dataset = CachedDataset(Made(200, lambda index: table.label[index]))

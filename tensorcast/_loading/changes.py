@@ -87,10 +87,20 @@ def _replaced(now: dict[str, Any], saved: dict[str, Any]) -> list[str]:
     names = [n for n in others if not isinstance(now[n], _CONSTANT) or _differ(now[n], saved[n])]
     return [*names, *(now.keys() ^ saved.keys())]
 
+# %% ../../nbs/internals/loading/53_changes.ipynb #568fb337
+def _fields_in(value: Any) -> int:
+    "How many fields a long list of records has. It is 0 if they are too many to copy."
+    if not isinstance(value, list) or len(value) <= 64 or type(value[0]) not in (dict, list):
+        return 0
+    count = len(value) * len(value[0])
+    return count if count <= 250_000 else 0
+
 # %% ../../nbs/internals/loading/53_changes.ipynb #8bc20c8e
 def _edit_test(value: Any) -> Callable[[], bool] | None:
     "A function that says whether the contents of `value` have been edited since this call."
-    for kind in (list, dict, set):
+    if _fields_in(value):
+        return partial(_differ, value, [x.copy() if type(x) in (dict, list) else x for x in value])
+    for kind in (list, dict, set, deque):
         if isinstance(value, kind):
             return partial(_differ, value, kind(value))
     if isinstance(value, Tensor) and not value.is_inference():
@@ -109,7 +119,7 @@ def _label(value: Any) -> str:
     "Text for `value` that is the same in another process. Its children have their own."
     if isinstance(value, FunctionType):
         value = value.__code__.co_code, value.__code__.co_names, value.__code__.co_consts
-    elif isinstance(value, dict | list | tuple | set | frozenset):
+    elif isinstance(value, dict | list | tuple | set | frozenset | deque):
         return str(len(value))
     opened = isinstance(value, partial | MethodType) or _attributes(value) is not None
     if opened or (isinstance(value, Tensor) and not value.is_cpu):
@@ -118,8 +128,8 @@ def _label(value: Any) -> str:
 
 # %% ../../nbs/internals/loading/53_changes.ipynb #04c7222f
 def _bulk_size(value: Any) -> int:
-    if isinstance(value, list | tuple | dict | set):
-        return len(value)
+    if isinstance(value, list | tuple | dict | set | deque):
+        return len(value) + 8 * _fields_in(value)
     if "pandas.NDFrame" in lineage(type(value)):
         return 4096 + 8 * int(value.size)  # Tables compare slowly
     return value.nbytes // 8 if is_array(value) else 0
