@@ -148,12 +148,14 @@ def test_a_narrow_screen_gets_labelled_cells_and_breaks_between_names():
     assert "<code>gpu.json</code>" in page
 
 
-def test_code_wraps_within_its_block_and_only_printed_columns_scroll():
+def test_code_wraps_within_its_block_and_only_wide_columns_scroll():
     code = "<pre><code><span>if x:</span><span>    y</span></code></pre>"
-    outputs = "<pre><code>a message</code></pre><pre><code>x   float32</code></pre>"
+    wide = "image   Tensor   3×224×224   float32   cpu"
+    report = "fetching   82%\n  Fix: from tensorcast import CachedDataset"
+    outputs = f"<pre><code>{report}</code></pre><pre><code>{wide}</code></pre>"
     page = finished(f'<main>{code}<div class="cell-output">{outputs}</div></main>')
     assert '<span>if x:</span><span style="--hang: 6ch">' in page
-    assert re.findall('<code data-columns="">(.*?)<', page) == ["x   float32"]
+    assert re.findall('<code data-columns="">(.*?)<', page) == [wide]
 
 
 def test_search_finds_a_pages_opening_and_each_entry(tmp_path):

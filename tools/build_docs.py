@@ -46,8 +46,8 @@ def finished(html: str) -> str:
         for row in table.select("tbody tr"):
             for cell, label in zip(row.select("td"), labels, strict=False):
                 cell["data-label"] = label
-    for output in page.select(".cell-output pre > code"):  # A message wraps, and a table scrolls
-        if re.search(r"\S  +\S", output.get_text()):
+    for output in page.select(".cell-output pre > code"):  # Text wraps; wide columns scroll
+        if any(len(line) > 37 and "  " in line.strip() for line in output.get_text().split("\n")):
             output["data-columns"] = ""
     for line in page.select("pre:not(.definition) > code > span"):  # It wraps within its block
         if indent := re.match(" +", line.get_text()):
