@@ -38,14 +38,15 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def temp(tmp_path, monkeypatch):
-    "The folder in which caches are made."
-    (folder := tmp_path / "temp").mkdir()
+def temp(monkeypatch):
+    "The folder in which caches are made. `tmp_path` would be too long for a worker's socket."
+    folder = Path(tempfile.mkdtemp())
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     yield folder
     # multiprocessing remembers a folder for its sockets, which may be in this one.
     multiprocessing.current_process()._config.pop("tempdir", None)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture

@@ -177,8 +177,10 @@ def test_inside_a_dataset_or_called_directly_it_is_the_plain_function():
 )
 def test_it_must_be_outermost(touch):
     loader = DataLoader([1], num_workers=1, collate_fn=lambda rows: touch(PooledCollate()(rows)))
+    batches = iter(loader)
     with pytest.raises(TensorcastError, match="must be the outermost"):
-        next(iter(loader))
+        next(batches)
+    assert list(batches) == []
 
 
 def test_one_instance_and_its_copies_serve_loaders_at_once():

@@ -425,7 +425,9 @@ def test_monais_history_never_lacks_padding():
     assert_close(prepare.inverse(first)["image"], scans[0]["image"])
 
 
-def test_lists_of_crops_become_one_flat_batch():
+def test_lists_of_crops_become_one_flat_batch(monkeypatch):
+    # With the `as_subclass` that importing fastai installs, MONAI's own collation loses metadata.
+    monkeypatch.setattr(torch.Tensor, "as_subclass", torch._C.TensorBase.as_subclass)
     monai = pytest.importorskip("monai")
     crop = monai.transforms.RandCropByPosNegLabeld(["x", "y"], "y", (2, 2), num_samples=3)
     scans = [monai.data.MetaTensor(torch.rand(1, 6, 6), meta={"file": name}) for name in "ab"]
