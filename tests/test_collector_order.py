@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 from tqdm.auto import tqdm
 
 from tensorcast import Collector, GuessWarning, PooledCollate, TensorcastWarning, collate
@@ -232,3 +232,16 @@ def test_each_nccl_collective_runs_with_the_ranks_gpu_current(
     ranks.count = 2
     ranks.exchange("a"), ranks.exchange("a", to=0)
     assert (calls, state["current"]) == ([expected] * 2, current)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_sorts_its_reads(workers):
+    class Sorts(list):
+        def __getitems__(self, indices):
+            return [self[index] for index in sorted(indices)]
+
+    data = Sorts(range(11))
+    assert collected(DataLoader(data, 4, num_workers=workers)) == list(range(11))
+    for loader in (DataLoader(data, 4, sampler=ORDER), DataLoader(Subset(data, ORDER), 4)):
+        with pytest.warns(TensorcastWarning, match="changes the samples' order.*ids="):
+            collected(loader)

@@ -81,7 +81,8 @@ def test_every_form_of_private_name_is_seen(source):
 def test_no_other_module_reaches_into_torch():
     files = Path(torch_private.__file__).parents[1].rglob("*.py")
     names = {file.stem: private_names(file.read_text("utf-8")) for file in files}
-    del names["torch_private"], names["old_names"], names["_modidx"]
+    del names["torch_private"], names["old_names"]
+    names.pop("_modidx", None)
     assert {"loader", "pool", "walk"} < names.keys()
     ours = {"_settled"}.union(*(defined for _, defined in names.values()))
     for module, (used, _) in names.items():

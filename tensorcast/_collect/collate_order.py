@@ -9,11 +9,12 @@ __all__ = ['reorders']
 import copy
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from numbers import Number
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from .._base.foreign import is_array, is_fastais, lineage
 from .._base.randomness import random_state_kept
@@ -74,29 +75,53 @@ _TRUSTED = (
     "torch_geometric.loader.dataloader",
 )
 
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #90386ff1
+def _digests(samples: Any) -> list[str]:
+    return [*map(_digest, samples)]
+
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #67343f76
+def _trial(loader: Any, batches: list[Any], collate: Any) -> list[Any]:
+    "What `collate` makes of these batches of indices, in a worker if the loader has any."
+    trial = DataLoader(
+        loader.dataset,
+        batch_sampler=batches,
+        collate_fn=collate,
+        num_workers=min(loader.num_workers, 1),
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+    return list(trial)
+
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #364f25aa
+def _fetch_reorders(loader: Any, indices: list[Any]) -> bool:
+    "Whether the dataset's `__getitems__` changes their order, as one that sorts its reads does."
+    dataset = loader.dataset
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    fetch = getattr(dataset, "__getitems__", None)
+    if fetch is None or fetch.__module__.startswith(("tensorcast.", "datasets.")):
+        return False
+    together, *alone = _trial(loader, [indices, *([index] for index in indices)], _digests)
+    singly = [*chain(*alone)]
+    return bool(together != singly and sorted(together) == sorted(singly))
+
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #1d4a8341
 def reorders(loader: Any, indices: list[Any]) -> bool:
-    "Whether the loader's collate function changes the order of some of the samples at `indices`."
+    "Whether fetching or collating changes the order of some of the samples at `indices`."
     some = indices[:2] + indices[2 :: 1 + len(indices) // 10]
     try:
         with random_state_kept():
             if is_fastais(loader):
                 return _moves_samples(loader.do_batch, [*map(loader.do_item, some)])
+            if _fetch_reorders(loader, some):
+                return True
             collate = loader.collate_fn
             while "tensorcast.Handover" in lineage(type(collate)):
                 collate = default_collate if collate.collate_fn is None else collate.collate_fn
             function = collate.func if isinstance(collate, partial) else collate
             if getattr(function, "__module__", None) in _TRUSTED:
                 return False
-            trial = DataLoader(
-                loader.dataset,
-                batch_sampler=[some],
-                collate_fn=partial(_moves_samples, collate),
-                num_workers=min(loader.num_workers, 1),
-                worker_init_fn=loader.worker_init_fn,
-                multiprocessing_context=loader.multiprocessing_context,
-            )
-            return any(trial)
+            return any(_trial(loader, [some], partial(_moves_samples, collate)))
     except Exception as error:  # The trial's batches are not ones that the user asked for
         warn(
             "the collate function is taken to keep the samples' order. Trying it on a few samples "
