@@ -227,7 +227,7 @@ def _as_dealt(sizes: list[list[int]], orders: Sequence[_Order]) -> list[int] | N
         return sorted(range(len(turns)), key=turns.__getitem__)[: len(turns) - padding]
     cause = "the loader's order is not known, as after shuffling or with `in_order=False`"
     if any(order.reordered for order in orders):
-        cause = "the collate function or the dataset's `__getitems__` changes the samples' order"
+        cause = "the dataset's `__getitems__` or the collate function changes the samples' order"
     ranks = ", rank by rank, with any samples that pad the ranks" if len(orders) > 1 else ""
     warn(
         f"{cause}, so the result is in order of arrival{ranks}. For the dataset's order, have the "

@@ -376,6 +376,7 @@ ON_TWO_RANKS = [
 ]
 
 
+@pytest.mark.slow
 def test_on_two_ranks():
     run = torchrun(__file__)
     assert run.returncode == 0, run.stderr[-4000:]
