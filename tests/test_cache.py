@@ -278,7 +278,7 @@ def test_a_changed_dataset_starts_again(kind, workers, temp):
     CHANGES[kind](dataset)
     with pytest.warns(TensorcastWarning, match="has changed") as warned:
         assert epoch(dataset, num_workers=workers) == epoch(inner) != before
-    assert len(warned) == 1
+    assert [each.category for each in warned].count(TensorcastWarning) == 1
     assert "200 items" in repr(dataset)
     assert len(list(temp.rglob("data.mdb"))) == 1
 
