@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.util import get_temp_dir
 from pathlib import Path
 
 import cached as data
@@ -38,14 +39,13 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def temp(monkeypatch):
+def temp(monkeypatch, tmp_path_factory):
     "The folder in which caches are made. `tmp_path` would be too long for a worker's socket."
+    get_temp_dir(), tmp_path_factory.getbasetemp()  # These are made once, and must outlast it
     folder = Path(tempfile.mkdtemp())
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     yield folder
-    # multiprocessing remembers a folder for its sockets, which may be in this one.
-    multiprocessing.current_process()._config.pop("tempdir", None)
     shutil.rmtree(folder, ignore_errors=True)
 
 
