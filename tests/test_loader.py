@@ -397,3 +397,8 @@ def test_assignments_and_fastais_copies():
     assert DeviceLoader(iter(()), "cpu")
     source = pytest.importorskip("fastai.data.load").DataLoader(range(4), bs=2)
     assert [x.is_meta for x in DeviceLoader(source, "meta").new(bs=4)] == [True]
+
+
+def test_a_pattern_that_matches_nothing_warns_on_a_batch_of_text_too():
+    with pytest.warns(UserWarning, match="keep_device='lengths' matches nothing"):
+        assert list(DeviceLoader([["a"]], Transfer("cpu", keep_device="lengths"))) == [["a"]]

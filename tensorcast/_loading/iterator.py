@@ -17,7 +17,6 @@ from .._base.torch_private import has_lost_a_worker
 from .._convert.conversion import with_ready_copies
 from .._convert.hooks import BEFORE, Steps, has_no_hooks, settled
 from .frameworks import warn_of_stripping
-from .handover import is_text
 from .prefetch import Prefetcher, Sent, ToPin
 from .source import Source, may_read_ahead, prefetcher_for
 from .streams import side_stream
@@ -162,8 +161,6 @@ class LoaderIterator(Iterator[Any]):
             raise StopIteration
         try:
             batch = self.look_ahead() if self.ahead else fetcher.next()
-            if is_text(batch) and has_no_hooks(self.source.transfer):  # Nothing to convert
-                return batch
             if batch is not _END:
                 return self.deliver(fetcher, batch)
         except StopIteration as error:  # It would end the epoch without a word
