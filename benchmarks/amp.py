@@ -90,6 +90,17 @@ def measure(
         yield compare(f"{case}, half weights", times, "half weights", "O2 by hand", 1.02)
 
 
+def waiting(setup: Setup, half_weights: bool) -> dict[str, Any]:
+    """`wait=False` against the default, on a small batch, where the host sets the pace."""
+    x = torch.rand(setup.pick((32, 3, 128, 128), (2, 3, 8, 8)), device=setup.device)
+    contenders = {
+        name: loop(setup, torch.bfloat16, x, True, half_weights=half_weights, wait=wait)
+        for name, wait in {"wait=False": False, "wait=True": True, CONTROL: True}.items()
+    }
+    case = "bfloat16, without a wait" + ", half weights" * half_weights
+    return compare(case, setup.in_turns(contenders, 15, 10), "wait=False", "wait=True")
+
+
 def run(setup: Setup) -> Iterator[dict[str, Any]]:
     yield from measure(setup, torch.float32, (8, 3, 64, 64), 61, 1)
     yield from measure(setup, torch.bfloat16, (2, 3, 32, 32), 101, 1)
@@ -98,3 +109,5 @@ def run(setup: Setup) -> Iterator[dict[str, Any]]:
 def run_on_accelerator(setup: Setup) -> Iterator[dict[str, Any]]:
     for dtype in (torch.float16, torch.bfloat16):
         yield from measure(setup, dtype, (128, 3, 224, 224), 15, 5)
+    for half_weights in (False, True):
+        yield waiting(setup, half_weights)

@@ -62,7 +62,7 @@ class AmpStepper:
         clip_norm: float | None = None,  # Clip the gradients' total norm to this
         scheduler: Any = None,  # One of torch's or timm's, or a list. Advanced after each update
         init_scale: float = 2.0**16,  # The first loss scale for float16
-        wait: bool = False,  # Wait for an accelerator in each update, to skip a bad one entirely
+        wait: bool = True,  # Wait for an accelerator in each update, to skip a bad one entirely
     ) -> None:
         self.model, self.scheduler, self.clip_norm = model, scheduler, clip_norm
         self.optimizer: Any = optimizer
@@ -305,7 +305,7 @@ def _update(stepper: "AmpStepper", group: Group) -> StepResult:
     trained = [p for p in parameters_of(stepper.optimizer) if p.grad is not None]
     norm = total = unscale(trained, group.scale or 1.0)
     bad = None  # A tensor, if the device decides
-    if stepper.wait or scaler.is_enabled() or is_free_to_read(total):
+    if (stepper.wait and not total.is_meta) or scaler.is_enabled() or is_free_to_read(total):
         if (norm := read_norm(total, group.unit, masters)) is None:
             return StepResult(False, False, None)
         if not trained:

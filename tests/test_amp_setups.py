@@ -357,7 +357,7 @@ def a_nan_on_one_rank_without_a_wait(rank):
             check_an_uneven_group(rank, wrap(two_layers()))
             model = wrap(two_layers())
             optimizer = AdamW(model.parameters(), weight_decay=0, fused=fused)
-            stepper = AmpStepper(model, optimizer, "fp32", clip_norm=1)
+            stepper = AmpStepper(model, optimizer, "fp32", clip_norm=1, wait=False)
             with stepper.autocast():
                 loss = model(X[0]).mean() * (math.nan if rank else 1)
             assert stepper.step(loss, 6)[:2] == (False, True)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from devices import Reads, lazy
 from test_amp import X, loss_of, parts, train
+from test_stored import loaded
 from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,12 +27,12 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("tensorcast.amp.is_free_to_read", lambda tensor: False)
 
 
-def make(kind=optim.AdamW, dtype="fp32", fused=None, scheduled=False, **options):
+def make(kind=optim.AdamW, dtype="fp32", fused=None, scheduled=False, wait=False, **options):
     model = parts(nn.LayerNorm)[0]
     extra = {"momentum": 0.9} if kind is optim.SGD else {}
     optimizer = kind(model.parameters(), 0.01, fused=fused, **extra)
     scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5) if scheduled else None
-    return AmpStepper(model, optimizer, dtype, scheduler=scheduler, **options)
+    return AmpStepper(model, optimizer, dtype, scheduler=scheduler, wait=wait, **options)
 
 
 @pytest.mark.parametrize("fused", [None, True])
@@ -132,11 +133,38 @@ def test_a_result_that_says_stepped_has_a_norm(as_on_a_gpu):
         stepper.state_dict()
 
 
-def test_wait_skips_with_any_optimizer(as_on_a_gpu):
-    stepper = make(scheduled=True, wait=True)
-    assert train(stepper, X[0], factor=math.nan)[:2] == (False, True)
-    assert (stepper.lrs, stepper.optimizer.state) == ([0.01], {})
-    assert pickle.loads(pickle.dumps(stepper)).wait
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize(("dtype", "half_weights"), UNSCALED)
+def test_by_default_a_bad_update_is_skipped_entirely(as_on_a_gpu, dtype, half_weights, fused):
+    model = parts(nn.LayerNorm)[0]
+    optimizer = optim.AdamW(model.parameters(), 0.01, fused=fused)
+    scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    stepper = AmpStepper(model, optimizer, dtype, half_weights=half_weights, scheduler=scheduler)
+    train(stepper, X[0])
+    before = copy.deepcopy([stepper.full_state_dict(), optimizer.state_dict()["state"]])
+    with Reads() as reads:
+        assert train(stepper, X[1], factor=math.nan)[:2] == (False, True)
+    after = [stepper.full_state_dict(), optimizer.state_dict()["state"]]
+    assert_close(after, before, rtol=0, atol=0)
+    assert (stepper.lrs, reads.count, pickle.loads(pickle.dumps(stepper)).wait) == ([0.005], 1, 1)
+
+
+def test_the_default_skip_on_a_device_with_values():
+    model = nn.ParameterList([torch.ones(2)]).to(lazy())
+    stepper = AmpStepper(model, optim.SGD(model.parameters(), 0.25, momentum=0.9), "fp32")
+    for factor in (1.0, math.inf):
+        stepper.step((model[0] * torch.full((2,), factor).to(lazy())).sum())
+        assert model[0].cpu().tolist() == [0.75, 0.75]
+
+
+@pytest.mark.parametrize("name", ["half_weights.pt", "92c8750/stepper_half.pt"])
+def test_a_stepper_from_before_the_choice_skips_entirely(as_on_a_gpu, name):
+    model, stepper = loaded(name).values()
+    before = stepper.full_state_dict()
+    with stepper.autocast(last=True):
+        loss = model(torch.ones(3, 2)).mean() * math.nan
+    assert (stepper.step(loss, 3).overflowed, stepper.wait) == (True, True)
+    assert_close(stepper.full_state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_wrapped_fused_optimizer_gets_zeros(as_on_a_gpu):
@@ -144,7 +172,7 @@ def test_a_wrapped_fused_optimizer_gets_zeros(as_on_a_gpu):
 
     model = parts(nn.LayerNorm)[0]
     optimizer = optim.Adam(model.parameters(), fused=True)
-    stepper = AmpStepper(*Fabric(accelerator="cpu").setup(model, optimizer), "fp32")
+    stepper = AmpStepper(*Fabric(accelerator="cpu").setup(model, optimizer), "fp32", wait=False)
     assert train(stepper, X[0], factor=math.nan).overflowed
     assert all(p.isfinite().all() for p in model.parameters())
     with pytest.warns(TensorcastWarning, match="stepped on zeros"):
@@ -153,7 +181,8 @@ def test_a_wrapped_fused_optimizer_gets_zeros(as_on_a_gpu):
 
 def test_sparse_gradients_are_zeroed_too(as_on_a_gpu):
     model = nn.Embedding(3, 2, sparse=True)
-    stepper, before = AmpStepper(model, optim.SGD(model.parameters()), "fp32"), model.weight.clone()
+    stepper = AmpStepper(model, optim.SGD(model.parameters()), "fp32", wait=False)
+    before = model.weight.clone()
     assert stepper.step(model(torch.tensor([1, 1])).sum() * math.nan).overflowed
     with pytest.warns(TensorcastWarning, match="stepped on zeros"):
         assert torch.equal(stepper.full_state_dict()["weight"], before)
@@ -168,7 +197,7 @@ def test_a_write_through_data_reaches_the_masters(as_on_a_gpu):
 
 def test_a_result_from_a_device_behaves_as_a_tuple_of_plain_values():
     model = nn.Linear(1, 1, bias=False).to(lazy())
-    stepper = AmpStepper(model, optim.SGD(model.parameters()), "fp32")
+    stepper = AmpStepper(model, optim.SGD(model.parameters()), "fp32", wait=False)
     with Reads() as reads:
         result = stepper.step(model.weight.sum() * 2)
     assert (reads.count, isinstance(result, StepResult), result.stepped is True) == (0, True, True)

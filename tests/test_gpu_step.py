@@ -52,6 +52,16 @@ def test_an_update_never_waits(dtype, half, fused, several):
     torch.testing.assert_close(ours.full_state_dict(), waiting.full_state_dict())
 
 
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize(("dtype", "half"), [("fp32", False), ("bf16", False), ("bf16", True)])
+def test_by_default_a_bad_update_is_skipped_entirely(dtype, half, fused):
+    ours, clean = (make(dtype, fused, half_weights=half) for _ in range(2))
+    results = [train(ours, factor) for factor in (1.0, math.nan, 1.0)]
+    train(clean), train(clean)
+    assert [each.stepped for each in results] == [True, False, True]
+    torch.testing.assert_close(ours.full_state_dict(), clean.full_state_dict())
+
+
 def test_an_update_copies_no_state():
     stepper, peaks = make("fp32", fused=True, several=True), []
     train(stepper)
@@ -65,7 +75,7 @@ def test_an_update_copies_no_state():
 
 
 def test_a_fused_optimizer_skips_without_a_wait():
-    ours, clean = make("bf16", fused=True), make("bf16", fused=True)
+    ours, clean = make("bf16", fused=True, wait=False), make("bf16", fused=True)
     with pytest.warns(TensorcastWarning, match="not finite"):  # noqa: PT031
         with no_waits():
             results = [train(ours, factor) for factor in (math.nan, 1.0, math.inf, 1.0)]
@@ -76,7 +86,7 @@ def test_a_fused_optimizer_skips_without_a_wait():
 
 
 def test_any_other_gets_zeros_and_a_later_update_warns():
-    stepper = make("bf16")
+    stepper = make("bf16", wait=False)
     with warnings.catch_warnings(record=True, action="always") as seen:
         for factor in (1.0, math.nan, 1.0):
             with no_waits():

@@ -130,7 +130,7 @@ def flattened(attributes: dict[str, Any]) -> dict[str, Any]:
 # %% ../../nbs/internals/amp/86_checkpoints.ipynb #68596a16
 def rebuilt(stored: dict[str, Any]) -> dict[str, Any]:
     "The attributes of a stepper that any release has pickled."
-    new: dict[str, Any] = {"_updates": 0, "wait": False} | stored
+    new: dict[str, Any] = {"_updates": 0, "wait": True} | stored
     if "_group" not in new:
         new["_group"] = Group(new.pop("_count"), new.pop("_weight"), new.pop("_unit"))
         model = new.pop("_ddp") or new["model"]
