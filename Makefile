@@ -32,7 +32,7 @@ test-all: $(VENV)/.dev
 VERSION ?= 3.14
 TORCH ?= 2.14.1
 OTHER := .python-$(VERSION)-$(TORCH)
-CORE_TESTS := typed conversion transfer lifetimes properties packing loader handover streams \
+CORE_TESTS := typed conversion transfer lifetimes properties packing loader sending streams \
 	stored stored_second stored_third torch_names cache
 $(OTHER)/.ready: settings.ini
 	micromamba create --quiet --yes --prefix ./$(OTHER) -c conda-forge python=$(VERSION) pip

@@ -26,7 +26,7 @@ from torchvision.transforms import v2
 
 from benchmarks.timing import Setup, compare
 from tensorcast import CachedDataset, PooledCollate, named_tensors
-from tensorcast._loading.encoding import encode
+from tensorcast._cache.encoding import encode
 
 Epoch = Callable[[Callable[[Any], Any]], None]  # Gives each batch of one epoch to a function
 Row = dict[str, Any]

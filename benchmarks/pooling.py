@@ -1,4 +1,4 @@
-"""The hand-over as a collate function, in the loaders that a DeviceLoader cannot reach."""
+"""Pooling as a collate function, in the loaders that a DeviceLoader cannot reach."""
 
 import logging
 import warnings

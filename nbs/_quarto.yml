@@ -34,8 +34,13 @@ website:
           - {section: Opening a batch, contents: internals/batch/*.ipynb}
           - {section: Conversion, contents: internals/convert/*.ipynb}
           - {section: Samples, contents: internals/samples/*.ipynb}
+          - {section: Frameworks, contents: internals/frameworks/*.ipynb}
+          - {section: Pooling, contents: internals/pool/*.ipynb}
           - {section: Loading, contents: internals/loading/*.ipynb}
+          - {section: The cache, contents: internals/cache/*.ipynb}
           - {section: Replicas, contents: internals/parallel/*.ipynb}
           - {section: Collecting, contents: internals/collect/*.ipynb}
           - {section: The step, contents: internals/amp/*.ipynb}
+          - {section: Pipelines, contents: internals/pipelines/*.ipynb}
+          - {section: Diagnoses, contents: internals/diagnosis/*.ipynb}
           - internals/99_package.ipynb

@@ -115,7 +115,7 @@ def _set_casts(module: nn.Module, casts: Casts | None) -> None:
 # %% ../nbs/api/07_boundary.ipynb #011955fa
 def _modules(model: Any) -> list[nn.Module]:
     "The modules that get called: a container without a `forward` stands for its members."
-    if type(model).__name__ == "RecursiveScriptModule":
+    if type(model) is torch.jit.RecursiveScriptModule:  # type: ignore[attr-defined]
         raise TensorcastError("a scripted module takes no hooks. Put it in an nn.Sequential.")
     if (
         isinstance(model, nn.Module)

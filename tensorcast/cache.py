@@ -15,9 +15,9 @@ from weakref import WeakSet
 from torch.utils.data import Dataset, IterableDataset
 
 from ._base.arguments import as_positive
-from ._loading.folders import Folder
-from ._loading.items import ItemCache
-from ._loading.store import summary
+from ._cache.folders import Folder
+from ._cache.items import ItemCache
+from ._cache.store import summary
 from .errors import TensorcastError
 
 # %% ../nbs/api/03_cache.ipynb #a2f913ac

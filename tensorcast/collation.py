@@ -29,7 +29,8 @@ from ._batch.subclasses import COORDINATES
 from ._batch.walk import MAX_DEPTH, extend
 from ._samples.candidates import anchored
 from ._samples.joining import Joiner
-from ._samples.rows import check_side, equal
+from ._samples.masks import check_padding, fill_for
+from ._samples.rows import equal
 from ._samples.stacking import RaggedError, UnlikeError, stack_data, stack_tensors
 from .errors import TensorcastError, locate, refusal
 
@@ -152,9 +153,10 @@ class _Collator:
         try:
             for key, column in zip(keys, columns):  # noqa: B905
                 inner = None if place is None else place.child(key, column[0])
-                results.append(self.column(column, inner, fill, depth + 1))
+                own = fill_for(key, inner, self.patterns, fill) if self.pads else fill
+                results.append(self.column(column, inner, own, depth + 1))
                 if self.pads:
-                    check_side(key, column, results[-1], fill)
+                    check_padding(key, column, results[-1], inner, own.at(inner, self.patterns))
         except Exception as error:
             locate(error, extend((), key))
             raise

@@ -6,53 +6,42 @@
 __all__ = ['Collector']
 
 # %% ../nbs/api/13_collector.ipynb #ab9d3ee0
-from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Mapping, Set, Sized
 from contextlib import suppress
 from functools import partial, reduce
-from itertools import chain, islice, zip_longest
-from typing import Any, NamedTuple
+from operator import length_hint
+from typing import Any
 
 import torch
 from torch import distributed
-from torch.utils.data import DataLoader
+from torch.utils.data import IterableDataset
 
+from ._amp.groups import as_weight
 from ._base.arguments import as_count, as_python
 from ._batch.patterns import Pad, Pattern, Patterns, Side, padding
 from ._batch.walk import Path, Rule, Walk, unchanged
 from ._collect.collate_order import reorders
-from ._collect.epochs import EpochJoiner, read_epoch
+from ._collect.epochs import read_epoch
 from ._collect.gathering import Ranks
-from ._collect.sample_order import PADDING, Replay, dealing_of, innermost
+from ._collect.results import Order, Part, joined, read_parts, row_ids, weighs_all
+from ._collect.sample_order import Replay
 from ._collect.snapshots import Mean, Snapshot, batch_scalars
-from ._loading.frameworks import batch_limits
+from ._frameworks.lightning import batch_limits
+from ._frameworks.loaders import TorchView
+from ._frameworks.samplers import PADDING
+from ._frameworks.views import producer
 from ._samples.candidates import anchored
-from ._samples.guessing import Guess
 from ._samples.sizes import layout_of
 from .errors import TensorcastError, locate, warn
 from .spec import BatchSpec
 from .tree import named_tensors
-
-# %% ../nbs/api/13_collector.ipynb #44f25c6b
-class _Part(NamedTuple):
-    output: Any  # A snapshot
-    size: int | None  # Its number of samples, if known
-    ids: list[Any] | None  # Those of its samples, if known
-    means: int  # How many scalars in it are to be averaged
-
-# %% ../nbs/api/13_collector.ipynb #3f04ddf7
-class _Order(NamedTuple):
-    "What one rank knows of the order of its samples, beyond their ids."
-
-    reordered: bool = False  # The collate function changes it, so replayed ids are wrong
-    dealing: tuple[int, int] | None = None  # How samples without ids were dealt to the ranks
-    total: int = 0  # The dataset's length, if the ids are replayed
 
 # %% ../nbs/api/13_collector.ipynb #28204a7f
 class Collector:
     "Collects a model's outputs over an epoch, on one rank or several."
 
     padding_side: Side = None  # The pickles of 0.1.0 lack it
-    _reordered: bool | None = None  # Whether the collate function reorders, once that was tried
+    _asked_for_ids = False
     _gpu: int | None = None  # The one that the outputs came from
 
     def __init__(
@@ -67,7 +56,7 @@ class Collector:
     ) -> None:
         if isinstance(loader, str | Mapping) or not isinstance(loader, Iterable | None):
             raise TensorcastError(f"`loader` must be a loader, not a {type(loader).__name__}.")
-        if isinstance(loader, list) and loader and isinstance(innermost(loader[0]), DataLoader):
+        if isinstance(loader, list) and loader and isinstance(producer(loader[0]), TorchView):
             raise TensorcastError("`loader` must be one loader. Make a Collector for each.")
         padding(pad, padding_side)
         if spec is not None:
@@ -78,7 +67,7 @@ class Collector:
 
     def reset(self) -> None:
         "Forget what was added, for the next epoch."
-        self._parts: list[_Part] = []
+        self._parts: list[Part] = []
         self._scalars: dict[Path, Any] = {}
         self._replay: Replay | None = None
         self._added = 0  # Samples, of those whose number is known
@@ -89,9 +78,14 @@ class Collector:
         *,
         size: int | None = None,  # Its number of samples, if the loader or `ids` do not tell
         ids: Any = None,  # Each sample's index in the dataset, or anything else to sort by
+        weight: float | torch.Tensor | None = None,  # How many tokens, say, its means are over
     ) -> None:
         "Keep a detached copy of `output` on the host. It never waits for another rank."
         size, replay = None if size is None else as_count("size", size, 0), self._replay
+        if weight is not None:
+            weight = _as_weight(weight, self._mean)
+        if self._parts:
+            weighs_all([self._parts[0].weight, weight])
         if ids is not None:
             size = len(ids := _as_ids(ids, size))
         elif self._loader is not None:
@@ -100,9 +94,9 @@ class Collector:
         snapshot, layout = Snapshot(), None if self.spec is None else layout_of(self.spec)
         kept = snapshot.copy(output, self._mean.place_of(output))
         scalars = _agreeing(self._scalars, dict(batch_scalars(kept, layout, size)))
-        part = _Part(kept, size, ids, snapshot.means)
+        part = Part(kept, size, ids, snapshot.means, weight)
         if layout is not None or (not self._parts and size is None and _shows_no_size(kept)):
-            _read([part], self.spec)
+            read_parts([part], self.spec)
         if not self._parts:
             self._mean.check(output)
             padding(self.pad)[0].check(output)
@@ -117,11 +111,27 @@ class Collector:
         rank: int | None = None,  # Gather to this rank of the group only. The others get `None`
     ) -> Any:
         "All that was added, as one output. Every rank must call it, and an error is raised on all."
-        ranks = Ranks(self._group, self._gpu)
-        join = partial(self._gathered(rank), self.spec, self.pad, self.padding_side)
-        return ranks.together(lambda: join() if rank in (None, ranks.own) else None, lambda _: 0)[0]
+        join = self._gathered(rank)
+        return self._on(rank, partial(join, self.spec, self.pad, self.padding_side))
 
-    def _gathered(self, rank: int | None) -> "partial[Any]":
+    def ids(
+        self,
+        *,
+        rank: int | None = None,  # Gather to this rank of the group only. The others get `None`
+    ) -> list[Any] | None:
+        "Each row's index in the dataset, or the id that you gave it. Every rank must call it."
+        self._asked_for_ids = True
+        bare = [part if part.ids is None else part._replace(output=None) for part in self._parts]
+        found: list[Any] | None = self._on(
+            rank, partial(row_ids, self._gathered(rank, bare), self.spec)
+        )
+        return found
+
+    def _on(self, rank: int | None, work: Callable[[], Any]) -> Any:
+        ranks = Ranks(self._group, self._gpu)
+        return ranks.together(lambda: work() if rank in (None, ranks.own) else None, lambda _: 0)[0]
+
+    def _gathered(self, rank: int | None, parts: list[Part] | None = None) -> "partial[Any]":
         "Gather the ranks' outputs. The function that is returned joins them, with no other rank."
         ranks = Ranks(self._group, self._gpu)
 
@@ -135,37 +145,49 @@ class Collector:
         if len(set(asked)) > 1:
             raise TensorcastError(f"the ranks asked for the result on different ranks: {asked}.")
         reduce(_agreeing, scalars)  # It raises alike on every rank
-        return partial(_joined, ranks.gather(self._parts, asked[0]), orders)
+        return partial(joined, ranks.gather(parts or self._parts, asked[0]), orders)
 
-    def _order(self, ranks: int) -> _Order:
-        loader, replay = innermost(self._loader), self._replay
+    def _order(self, ranks: int) -> Order:
+        view, replay = producer(self._loader), self._replay
+        indexed = isinstance(view.dataset, Sized) and not isinstance(view.dataset, IterableDataset)
+        limited = len(self._parts) in batch_limits()
+        order = Order(
+            total=len(view.dataset) if indexed else 0,
+            dropped=view.drops_last,
+            explained=self._asked_for_ids
+            or (limited and len(self._parts) != length_hint(view.loader)),
+        )
         if replay is None or not replay.ids or replay.ids[0] is None:
-            return _Order(dealing=dealing_of(loader, ranks))
+            return order._replace(turns=view.turns(ranks), replayed=False)
         real = [each for each in replay.ids if each is not PADDING]
-        short = self._added < len(replay.ids) and len(self._parts) not in batch_limits()
-        if short and (ranks > 1 or real != sorted(real)):  # A skipped batch shifts every later id
-            warn(
-                f"{self._added} of this rank's {len(replay.ids)} samples were added, and are taken "
-                "to be its first. If batches or samples were skipped, give `add` the `ids=`."
-            )
-        if self._reordered is None and len(set(replay.ends)) < len(replay.ids):
-            self._reordered = reorders(loader, real)
-        total = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
-        return _Order(bool(self._reordered), total=total)
+        if self._added < len(replay.ids):
+            shifts = ranks > 1 or real != sorted(real)  # A skipped batch shifts every later id
+            order = order._replace(dropped=False, explained=order.explained or limited or shifts)
+            if shifts and not limited:
+                warn(
+                    f"{self._added} of this rank's {len(replay.ids)} samples were added, and are "
+                    "taken to be its first. If batches or samples were skipped, give `add` the "
+                    "`ids=`."
+                )
+        used = replay.ids[: replay.ends[max(self._added - 1, 0)]]
+        batched = len(set(replay.ends)) < len(replay.ids)
+        return order._replace(
+            reordered=batched and reorders(view, [i for i in used if i is not PADDING])
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).items() if k not in ("_reordered", "_gpu")}
+        state = {k: v for k, v in vars(self).items() if k != "_gpu"}
         parts = [(_Plain().run(part.output, Rule(unchanged)), *part[1:]) for part in self._parts]
         replay = self._replay and {"ids": self._replay.ids, "ends": self._replay.ends}
         return state | {"_mean": self._mean.given["mean"], "_parts": parts, "_replay": replay}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if isinstance(self._mean, Patterns):  # Release 92c8750 stored the objects themselves
+        if isinstance(self._mean, Patterns):  # Release 0.1.0 stored the objects themselves
             return
         self._mean, self._parts = Patterns(mean=state["_mean"]), []
         for output, *rest in state["_parts"]:
-            self._parts.append(_Part(Snapshot().copy(output, self._mean.place_of(output)), *rest))
+            self._parts.append(Part(Snapshot().copy(output, self._mean.place_of(output)), *rest))
         if state["_replay"]:
             self._replay = Replay(None, True)
             vars(self._replay).update(state["_replay"])
@@ -193,100 +215,12 @@ def _as_ids(ids: Any, size: int | None) -> list[Any]:
         return [tuple(as_python(x)) if isinstance(x, tuple) else x for x in listed]
     return listed
 
-# %% ../nbs/api/13_collector.ipynb #711e2f9f
-def _by_id(parts: list[_Part], orders: Sequence[_Order]) -> list[int]:
-    "The position of the first sample of each id, in the order of the ids."
-    if any(part.ids is None for part in parts):
-        raise TensorcastError("only some batches have `ids`. Give them for all, on every rank.")
-    every = [each for part in parts for each in part.ids or ()]
-    try:
-        first = dict(zip(reversed(every), reversed(range(len(every))), strict=True))
-        picks = [first[each] for each in sorted(each for each in first if each is not PADDING)]
-    except TypeError as error:
-        raise TensorcastError(f"the ids cannot be sorted: {error}.") from error
-    real = len(every) - every.count(PADDING)
-    repeats, padding = real - len(picks), len(orders) * max(1, *(p.size or 0 for p in parts))
-    total = max(order.total for order in orders)
-    # Replayed ids that all come twice may be those of ranks with datasets of their own.
-    if repeats >= padding or (repeats and total and (len(picks) < total or repeats >= total)):
-        warn(
-            f"{real} samples have only {len(picks)} ids, which a sampler's padding does not "
-            "explain. The result has the first sample of each id. To keep all, give `add` "
-            "`ids=` that differ."
-        )
-    return picks
-
-# %% ../nbs/api/13_collector.ipynb #ed89f3e9
-def _as_dealt(sizes: list[list[int]], orders: Sequence[_Order]) -> list[int] | None:
-    "The positions in order, of samples without ids that lie rank by rank. `None` if unknown."
-    dealing, *others = {order.dealing for order in orders}
-    # An output that is larger than a turn does not have one row for each sample.
-    if dealing and not others and max(chain(*sizes)) <= dealing[0]:
-        turn, padding = dealing
-        turns = [position // turn for own in sizes for position in range(sum(own))]
-        return sorted(range(len(turns)), key=turns.__getitem__)[: len(turns) - padding]
-    cause = "the loader's order is not known, as after shuffling or with `in_order=False`"
-    if any(order.reordered for order in orders):
-        cause = "the dataset's `__getitems__` or the collate function changes the samples' order"
-    ranks = ", rank by rank, with any samples that pad the ranks" if len(orders) > 1 else ""
-    warn(
-        f"{cause}, so the result is in order of arrival{ranks}. For the dataset's order, have the "
-        "dataset return each sample's index, and give `add` those as `ids=`."
-    )
-    return None
-
-# %% ../nbs/api/13_collector.ipynb #651e43cc
-def _read(parts: list[_Part], spec: BatchSpec | None) -> Guess:
-    "The layout of the parts' outputs, and their sizes."
-    outputs, known = [part.output for part in parts], [part.size for part in parts]
-    if spec is None:
-        guess = read_epoch(outputs, known)
-    else:
-        layout = layout_of(spec)
-        counts: Any = tuple(layout.size_of(output) for output in outputs)
-        guess = Guess(layout, counts, [])
-    sizes: Any = []
-    for given, found in zip(known, guess.size or [None] * len(parts), strict=True):
-        if given is None and found is None:
-            raise TensorcastError(
-                "nothing in this output shows how many samples it has. Give `add` the `size`."
-            )
-        if None not in (given, found) and given != found:
-            raise TensorcastError(f"a batch has {given} samples, but its output has {found}.")
-        sizes.append(given if found is None else found)
-    return guess._replace(size=tuple(sizes))
-
-# %% ../nbs/api/13_collector.ipynb #2dbb16b3
-def _joined(
-    by_rank: list[list[_Part]], orders: Sequence[_Order], spec: Any, pad: Pad, side: Side
-) -> Any:
-    "The outputs of all ranks as one."
-    added = [part for own in by_rank for part in own]
-    if not added:
-        raise TensorcastError("nothing was added to the Collector, on any rank.")
-    by_rank = [[part for part in own if part.size != 0] for own in by_rank]
-    parts, picks = [part for own in by_rank for part in own] or added[:1], None
-    if any(part.ids for part in parts) and not any(order.reordered for order in orders):
-        # Step by step, so that a sample comes before the sampler's repeat of it.
-        parts = [part for step in zip_longest(*by_rank) for part in step if part]
-        picks = _by_id(parts, orders)
-    guess = _read(parts, spec)
-    if picks is None and any(by_rank):
-        sizes = iter(guess.size or ())
-        picks = _as_dealt([[*islice(sizes, len(own))] for own in by_rank], orders)
-    if picks == list(range(sum(guess.size or ()))):
-        picks = None
-    if len(parts) > 1 or picks is not None:
-        guess.warn()
-    outputs, (patterns, fill) = [part.output for part in parts], padding(pad, side)
-    joiner = EpochJoiner(patterns, outputs, guess.size or (), picks)
-    result = joiner.join(guess.layout, outputs, fill)
-    if joiner.means < max(part.means for part in parts):
-        raise TensorcastError(
-            "`mean` matches values of single samples, and averages only those of a whole batch. "
-            'Anchor its patterns, as in "^loss".'
-        )
-    return result
+# %% ../nbs/api/13_collector.ipynb #0c4af6e3
+def _as_weight(weight: Any, mean: Patterns) -> float:
+    if not mean.given["mean"]:
+        raise TensorcastError('`weight` is for a mean. Name one, as in `Collector(mean="loss")`.')
+    on_host = weight.detach().cpu() if isinstance(weight, torch.Tensor) else weight
+    return float(as_weight(on_host, None))
 
 # %% ../nbs/api/13_collector.ipynb #702b0eb0
 def _agreeing(earlier: dict[Path, Any], new: dict[Path, Any]) -> dict[Path, Any]:

@@ -12,16 +12,16 @@ from typing import Any
 from torch import nn
 
 from ._base.arguments import DeviceLike, as_positive
-from ._base.foreign import lineage
 from ._batch.outline import Node, outline
 from ._batch.walk import Path, extend
+from ._cache.folders import Folder
+from ._cache.store import summary
 from ._convert.hooks import BEFORE, Steps, settled
 from ._convert.second_move import stop_second_move
-from ._loading.folders import Folder
-from ._loading.pipelines import CachedPipeline, check_loader, steps_of
-from ._loading.store import summary
+from ._frameworks.fastai import DistributedView
+from ._frameworks.views import layers, view_of
+from ._pipelines.fastai import CachedPipeline, check_loader, steps_of
 from .errors import TensorcastError, locate, warn
-from .loader import DeviceLoader
 from .transfer import Transfer, as_transfer
 
 try:
@@ -68,8 +68,8 @@ class CacheItems(Callback):  # type: ignore[misc]
 
     def all_batches(self) -> None:
         "Run that loop. Only while it runs does the loader read from the cache."
-        learn, loader = self.learn, _innermost(self.learn.dl)
-        loaders = [*map(_innermost, getattr(learn.dls, "loaders", ()))]
+        learn, loader = self.learn, layers(self.learn.dl)[-1].loader
+        loaders = [layers(each)[-1].loader for each in getattr(learn.dls, "loaders", ())]
         if pipeline := self.run and self._caches.pipeline(loader, loaders):
             pipeline.cache.count()  # It starts the epoch's checks
             pipeline.loader, loader.create_batches = loader, pipeline.create_batches
@@ -181,7 +181,7 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
     def before_train(self) -> None:
         "Under `distrib_ctx`, stop fastai from moving batches that your own loader would not move."
         loader = getattr(self.learn, "dl", None)
-        if type(loader).__name__ == "DistributedDL" and _needs_host(self._steps()):
+        if isinstance(view_of(loader), DistributedView) and _needs_host(self._steps()):
             loader.device = loader.dl.device  # type: ignore[union-attr]
 
     def before_validate(self) -> None:
@@ -243,12 +243,6 @@ def _check_placement(learn: Any, batch: Any) -> None:
 def _needs_host(steps: Steps) -> bool:
     "Whether the transfer must get its batches before anything has moved them."
     return steps.keep_device.root is not None or BEFORE in steps.hooks
-
-# %% ../nbs/api/21_fastai.ipynb #014660e1
-def _innermost(loader: Any) -> Any:
-    if isinstance(loader, DeviceLoader):
-        return _innermost(loader.loader)
-    return _innermost(loader.dl) if "fastai.DistributedDL" in lineage(type(loader)) else loader
 
 # %% ../nbs/api/21_fastai.ipynb #02705d7e
 def _identity(loader: Any) -> tuple[int, ...]:

@@ -18,7 +18,9 @@ import torch
 from torch import nn
 
 from ._base.arguments import DeviceLike, as_count
+from ._base.foreign import DATA_HOOKS, SPAWNING_LAUNCHER
 from ._batch.patterns import Pad, Pattern, Patterns, Side
+from ._collect.results import row_ids
 from tensorcast._convert.hooks import (
     AFTER,
     BEFORE,
@@ -61,7 +63,7 @@ class TransferMixin:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         earlier = cls.__mro__[: cls.__mro__.index(TransferMixin)]
-        if any(base.__name__ == "DataHooks" for base in earlier):
+        if any(map(DATA_HOOKS.includes, earlier)):
             raise TensorcastError(f"list TransferMixin first among the bases of {cls.__name__}.")
         _claim_hooks(cls)
 
@@ -305,6 +307,8 @@ class TransferPrecision(HalfPrecision, StandaloneHalfPrecision):  # type: ignore
 class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
     "A callback that collects what `predict_step` returns, as a `Collector` does."
 
+    _asked_for_ids = False
+
     def __init__(
         self,
         *,
@@ -345,7 +349,7 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
 
     def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._joins, self._collectors = [each._gathered(None) for each in self._collectors], []
-        forked = type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
+        forked = SPAWNING_LAUNCHER.covers(type(trainer.strategy.launcher))
         if forked and trainer.local_rank == 0:
             self._file.parent.mkdir(0o700, exist_ok=True)
             (draft := self._file.with_suffix(".new")).write_bytes(pickle.dumps(self._joins))
@@ -356,6 +360,18 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
         dataloader_idx: int = 0,  # Which of the loaders that `predict` was given
     ) -> Any:
         "That loader's outputs as one. Any rank may call it, with or without the others."
+        join = self._join(dataloader_idx)
+        return join(self.spec, self.pad, self.padding_side, self._asked_for_ids)
+
+    def ids(
+        self,
+        dataloader_idx: int = 0,  # Which of the loaders that `predict` was given
+    ) -> list[Any]:
+        "The index in the dataset of each row of that loader's result."
+        self._asked_for_ids = True
+        return row_ids(self._join(dataloader_idx), self.spec)
+
+    def _join(self, dataloader_idx: int) -> Any:
         joins = pickle.loads(self._file.read_bytes()) if self._file.exists() else self._joins
         if as_count("dataloader_idx", dataloader_idx, 0) >= len(joins):
             raise TensorcastError(
@@ -363,4 +379,4 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
                 f"{dataloader_idx}. Put this callback in the Trainer's `callbacks`, and call "
                 "`trainer.predict`."
             )
-        return joins[dataloader_idx](self.spec, self.pad, self.padding_side)
+        return joins[dataloader_idx]

@@ -5,18 +5,17 @@
 # %% auto #0
 __all__ = ['DeviceLoader']
 
-# %% ../nbs/api/01_loader.ipynb #02cd70ad
-import copy
+# %% ../nbs/api/01_loader.ipynb #ec01253b
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
-from ._base.arguments import DeviceLike, as_count, as_device
-from ._base.foreign import is_fastais
-from ._convert.hooks import Steps, has_no_hooks
+from ._base.arguments import DeviceLike, as_count
+from ._base.torch_private import ITERATOR, kept_iterator
+from ._convert.hooks import Steps
 from ._convert.second_move import warn_if_fsdp_moves
-from ._loading import frameworks
-from ._loading.iterator import LoaderIterator
+from ._frameworks import lightning
+from ._frameworks.views import view_of
+from ._loading.iterator import LoaderIterator, warn_of_stripping
 from ._loading.source import Source
 from .errors import TensorcastError
 from .transfer import Transfer, as_transfer
@@ -89,20 +88,19 @@ class DeviceLoader(Generic[T]):
     def __class__(self) -> type:
         "That of fastai's loader or a `CombinedLoader`, whose frameworks ask `isinstance`."
         loader = getattr(vars(self).get("_source"), "loader", None)
-        shown = is_fastais(loader) or frameworks.is_combined(loader)
-        return loader.__class__ if shown else type(self)
+        return loader.__class__ if view_of(loader).shows_class else type(self)
 
     def __iter__(self) -> Iterator[T]:
-        source, trainer = self._source, frameworks.running_trainer()
-        given = frameworks.is_looping_over(trainer, self)
-        frameworks.warn_if_unsharded(source.base, trainer, given)
+        source, trainer = self._source, lightning.running_trainer()
+        given = lightning.is_looping_over(trainer, self)
+        lightning.warn_if_unsharded(view_of(source.base), trainer, given)
         warn_if_fsdp_moves(Steps(self.transfer))
-        if frameworks.is_combined(self.loader):  # It yields the batch and two indices
+        if (view := view_of(self.loader)).yields_indices:
             finished = map(lambda x: (self._finish(x[0], x[2]), *x[1:]), self.loader)
             return cast(Iterator[T], finished)
         vars(self).pop("batch_sampler", None)
         self._driven = False
-        if given and (recording := frameworks.recording_copy(self.loader, trainer)) is not None:
+        if given and (recording := lightning.recording_copy(view, trainer)) is not None:
             vars(self)["batch_sampler"] = recording.batch_sampler
             source = Source(recording, self.transfer, source.warns)
         return LoaderIterator(source, self.prefetch)
@@ -110,8 +108,11 @@ class DeviceLoader(Generic[T]):
     def _finish(self, batch: Any, dataloader_idx: int = 0) -> Any:
         "Transfer a batch that did not come from this object's own iterator."
         if self._source.warns:
-            self._source.warns = not frameworks.warn_of_stripping(batch)
+            self._source.warns = not warn_of_stripping(batch)
         return Steps(self.transfer, dataloader_idx=dataloader_idx)(batch)
+
+    def _around(self, loader: Any) -> "DeviceLoader[Any]":
+        return DeviceLoader(loader, self.transfer, prefetch=self.prefetch)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -121,66 +122,22 @@ class DeviceLoader(Generic[T]):
 
     def __repr__(self) -> str:
         loader = type(self.loader).__name__
-        return f"DeviceLoader({loader}, {self.transfer!r}, {self._source.handover()})"
+        return f"DeviceLoader({loader}, {self.transfer!r}, {self._source.pooling()})"
 
     def _forwards(self, name: str) -> bool:
-        private = name.startswith("_") and self.__class__ is type(self)
+        private = name.startswith("_") and name != ITERATOR and self.__class__ is type(self)
         return not (private or name in _OURS or name.startswith("__"))
 
     def __getattr__(self, name: str) -> Any:
         if not self._forwards(name):
             raise AttributeError(name)
-        if name == "bs" and not hasattr(self.loader, name):
-            raise AttributeError(
-                "this DeviceLoader has no `bs`, since it does not wrap a fastai loader. For "
-                "`distrib_ctx`, wrap one, or give the Learner the bare loader and the callback "
-                "`tensorcast.fastai.CastToTensor(transfer)`."
-            )
-        value = getattr(self.loader, name)
-        if name == "new":  # fastai's `get_preds` asks for a copy, which must keep the transfer
-            return lambda *args, **options: DeviceLoader(
-                value(*args, **options), self.transfer, prefetch=self.prefetch
-            )
-        return _for_fastai(self, name, value) if is_fastais(self.loader) else value
+        if name == ITERATOR and self._source.copy is not None:  # It runs the workers
+            return kept_iterator(self._source.copy)
+        return view_of(self.loader).attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not (self._forwards(name) and hasattr(self.loader, name)):
             return super().__setattr__(name, value)
-        if name == "device" and is_fastais(self.loader):
-            _retarget(self, value)
-        else:
-            setattr(self.loader, name, value)
-
-# %% ../nbs/api/01_loader.ipynb #9d00bb21
-def _retarget(wrapper: DeviceLoader[Any], device: Any) -> DeviceLoader[Any]:
-    "Send a fastai loader's batches to `device`. Others may share the transfer, so it is copied."
-    loader, transfer = wrapper.loader, wrapper.transfer
-    if transfer.device is None or loader.device is not None:
-        loader.to(device)
-    if transfer.device is not None and device is not None:
-        wrapper._source.transfer = copy.copy(transfer)
-        wrapper.transfer.device = as_device(device)
-    return wrapper
-
-# %% ../nbs/api/01_loader.ipynb #970e6d81
-def _for_fastai(wrapper: DeviceLoader[Any], name: str, value: Any) -> Any:
-    "The attribute `name` of a fastai loader, which is `value`, with the transfer in force."
-
-    def drive() -> Any:
-        wrapper._driven = name == "before_iter"
-        return value()
-
-    match name:
-        case "device" | "_device":
-            return wrapper.transfer.device or value
-        case "to":
-            return partial(_retarget, wrapper)
-        case "one_batch":
-            return lambda: wrapper._finish(value())
-        case "show_batch" if not has_no_hooks(wrapper.transfer):
-            return partial(wrapper.loader.__class__.show_batch, wrapper)
-        case "before_iter" | "after_iter":
-            return drive
-        case "after_batch" if wrapper._driven:
-            return frameworks.AfterBatch(value, wrapper._finish)
-    return value
+        if name == ITERATOR and self._source.copy is not None:
+            setattr(self._source.copy, name, value)
+        view_of(self.loader).set_attribute(self, name, value)

@@ -31,8 +31,8 @@ from tensorcast._batch.subclasses import (
 )
 from ._batch.walk import Rule, Walk
 from ._convert.conversion import Conversion, Options, supports
-from ._loading.buffers import sharing
 from ._loading.streams import pin_dense
+from ._pool.buffers import sharing
 from ._samples.stacking import active_pool
 from .errors import TensorcastError
 

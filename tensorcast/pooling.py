@@ -9,11 +9,11 @@ __all__ = ['PooledCollate']
 from collections.abc import Callable
 from typing import Any
 
-from ._loading.handover import Handover
+from ._pool.sending import Pooling
 from .errors import TensorcastError
 
 # %% ../nbs/api/02_pooling.ipynb #4c8dc2c9
-class PooledCollate(Handover):
+class PooledCollate(Pooling):
     "`collate_fn`, with its batches sent from a worker through reused shared memory."
 
     def __init__(

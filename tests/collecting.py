@@ -71,6 +71,23 @@ def padding_counts_twice_in_a_mean(rank):
     assert (result["loss"].item(), result["each"].mean().item()) == (pytest.approx(16 / 6), 3)
 
 
+def a_gap_and_weights_across_ranks(rank):
+    sampler = DistributedSampler(range(11))
+    collector = Collector(
+        loader := DataLoader(range(11), 4, sampler=sampler, drop_last=True), mean="loss"
+    )
+    for ids in loader:
+        collector.add({"y": ids, "loss": 1.0 + 4 * rank}, weight=30 - 20 * rank)
+    with pytest.warns(UserWarning, match="8 of the dataset's 11 samples, so row i"):
+        result = collector.result()
+    assert (collector.ids(), result["loss"]) == (result["y"].tolist(), 2)
+    assert collector.ids(rank=1) == (result["y"].tolist() if rank else None)
+    collector = Collector(mean="^")
+    collector.add(1.0, ids=[rank], weight=rank or None)
+    with pytest.raises(TensorcastError, match="only some batches have a `weight`"):
+        collector.result()
+
+
 def an_unknown_order_warns(rank):
     own = DataLoader([10 * rank, 10 * rank + 1, 10 * rank + 2], 2)
     with pytest.warns(UserWarning, match="order of arrival"):
@@ -198,6 +215,7 @@ CHECKS = [
     many_messages_to_one_rank,
     a_rank_without_batches_and_a_group,
     padding_counts_twice_in_a_mean,
+    a_gap_and_weights_across_ranks,
     an_unknown_order_warns,
     an_error_reaches_every_rank,
     accelerate,

@@ -45,3 +45,25 @@ class Reads(torch.overrides.TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         self.dtypes.add(getattr(result, "dtype", None))
         return result
+
+
+class NeverCopied(list):
+    def __deepcopy__(self, memo):
+        raise AssertionError("a shuffle buffer was copied")
+
+
+class Buffered(torch.utils.data.IterableDataset):
+    """Counts down from 19, out of a buffer that is its state."""
+
+    def __init__(self):
+        self.buffer = list(range(20))
+
+    def __iter__(self):
+        while self.buffer:
+            yield torch.tensor(self.buffer.pop())
+
+    def state_dict(self):
+        return {"buffer": NeverCopied(self.buffer)}
+
+    def load_state_dict(self, state):
+        self.buffer = list(state["buffer"])

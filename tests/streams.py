@@ -8,6 +8,8 @@ calls, and is no run on a GPU.
 - A kernel of the consumer's runs only when the test asks for its result.
 - Memory that was allocated on a side stream is overwritten as soon as it is freed, unless it was
   recorded for the consumer's stream.
+- Memory that was recorded is free only once the host has waited for a later event of the
+  consumer's.
 - Pinning, using a stream or destroying an event opens a context on the thread's current device.
 """
 
@@ -29,7 +31,7 @@ class Block:
 
     def __init__(self, source):
         self.source, self.value = source, torch.full_like(source, POISON)
-        self.recorded = False
+        self.recorded, self.in_use = False, True
 
     def write(self):
         if self.source is not None:
@@ -37,12 +39,13 @@ class Block:
 
     def free(self):
         if not self.recorded:
+            self.in_use = False
             self.value, self.source = torch.full_like(self.value, POISON), None
 
 
 class Event:
-    def __init__(self, machine, copies):
-        self.machine, self.copies = machine, copies
+    def __init__(self, machine, copies, finished):
+        self.machine, self.copies, self.finished = machine, copies, finished
 
     def __del__(self):
         self.machine.open_context()
@@ -51,6 +54,8 @@ class Event:
         self.machine.open_context()
         for block in self.copies:
             block.write()
+        for block in self.finished:
+            block.in_use = False
 
 
 class Stream:
@@ -58,7 +63,7 @@ class Stream:
         self.machine, self.copies, self.awaited = machine, [], []
 
     def record_event(self):
-        return Event(self.machine, list(self.copies))
+        return Event(self.machine, list(self.copies), list(self.awaited))
 
     def wait_event(self, event):
         self.awaited += event.copies
@@ -69,6 +74,7 @@ class Machine:
         self.local, self.consumer = threading.local(), Stream(self)
         self.contexts, self.pinned_in, self.blocks = set(), [], {}
         self.pinned, self.pinned_bytes = weakref.WeakSet(), 0
+        self.all_blocks, self.generators = [], [torch.Generator(), torch.Generator()]
         real_to, machine = torch.Tensor.to, self
         self.device = torch.device(lazy())
 
@@ -82,7 +88,7 @@ class Machine:
                 assert options == {"non_blocking": True}
                 assert tensor.is_pinned(), "a copy from pageable memory would block the host"
                 block = machine.blocks[id(result)] = Block(tensor.detach())
-                stream.copies.append(block)
+                stream.copies.append(block), machine.all_blocks.append(block)
                 weakref.finalize(result, lambda key: machine.blocks.pop(key).free(), id(result))
             return result
 
@@ -111,6 +117,8 @@ class Machine:
         patch(torch.Tensor, "record_stream", record_stream)
         patch(torch, "Stream", lambda device: Stream(self))
         module = types.SimpleNamespace(Stream=Stream, device_count=lambda: 2)
+        module.get_rng_state = lambda device: self.generator(device).get_state()
+        module.set_rng_state = lambda state, device: self.generator(device).set_state(state)
         patch(torch, "lazy", module, raising=False)
         patch(torch, "get_device_module", lambda device: module)
         for name, function in {
@@ -124,6 +132,12 @@ class Machine:
         }.items():
             patch(torch.accelerator, name, function)
         _streams._shared.cache_clear()
+
+    def generator(self, device):
+        "As in `torch.cuda`, a device without an index is the current one, and `None` is no device."
+        return self.generators[
+            getattr(self.local, "index", 0) if device.index is None else device.index
+        ]
 
     def open_context(self):
         self.contexts.add(getattr(self.local, "index", 0))

@@ -31,8 +31,8 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from torchvision import tv_tensors
 
 from tensorcast import CachedDataset, DeviceLoader, TensorcastError, TensorcastWarning
-from tensorcast._loading import folders
-from tensorcast._loading.encoding import encode, same_item
+from tensorcast._cache import folders
+from tensorcast._cache.encoding import encode, same_item
 
 pytestmark = pytest.mark.filterwarnings("error::tensorcast.TensorcastWarning")
 slow = pytest.mark.slow

@@ -12,7 +12,7 @@ import zoo
 from hypothesis import given
 from hypothesis import strategies as st
 from nestings import Point, Table
-from test_handover import copies_in_a_worker
+from test_sending import copies_in_a_worker
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map

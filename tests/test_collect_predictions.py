@@ -93,3 +93,15 @@ def check_ranks(**options):
 def test_forked_ranks_answer_the_process_that_started_them():
     with mock.patch.dict(os.environ):  # Lightning leaves its port there
         check_ranks(strategy="ddp_fork", devices=2)
+
+
+def test_the_ids_name_the_rows_of_a_partial_prediction():
+    import lightning
+    from test_loader_in_lightning import QUIET, Module
+
+    callback = CollectPredictions()
+    trainer = lightning.Trainer(callbacks=callback, **QUIET)
+    trainer.predict(Module(), DataLoader(range(0, 90, 10), 2, sampler=[7, 2, 4]))
+    with pytest.warns(UserWarning, match="row i is not sample i"):
+        callback.result()
+    assert (callback.ids(), callback.result().tolist()) == ([2, 4, 7], [20, 40, 70])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import pickle
 import random
 import warnings
 import weakref
@@ -387,3 +388,34 @@ def test_wide_unsigned_integers_are_put_in_order(dtype, shape):
         collector.add(values.reshape(2, *shape), ids=ids)
     result = collector.result()
     assert (result.dtype, result.flatten().tolist()) == (dtype, [65535, 65534, 65533])
+
+
+def test_a_perplexity_over_tokens_equals_that_of_one_large_batch():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, use_cache=False)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    texts = [torch.randint(9, (n,)) for n in (2, 1, 30, 25, 1)]  # The last predicts nothing
+    data = [{"input_ids": x, "attention_mask": torch.ones_like(x), "labels": x} for x in texts]
+    pad = lambda rows: collate(rows, pad={"*": 8, "labels": -100})  # noqa: E731
+    collector = Collector(mean="loss")
+    for batch in DataLoader(data, 2, collate_fn=pad):
+        tokens = (batch["labels"][:, 1:] != -100).sum()
+        collector.add({"loss": model(**batch).loss}, size=len(batch["labels"]), weight=tokens)
+        collector = pickle.loads(pickle.dumps(collector))
+    assert_close(collector.result()["loss"], model(**pad(data)).loss)
+
+
+@pytest.mark.parametrize(
+    ("weights", "mean", "message"),
+    [
+        ([1, None], "^", "only some batches"),
+        ([None, 1], "^", "only some batches"),
+        ([-1], "^", "cannot be -1"),
+        ([torch.tensor(torch.nan)], "^", "cannot be nan"),
+        ([torch.ones(2)], "^", "must be a number"),
+        ([1], (), "is for a mean"),
+    ],
+)
+def test_a_wrong_weight_is_refused_at_once(weights, mean, message):
+    with pytest.raises(TensorcastError, match=message):
+        filled(*[(1.0, {"size": 1, "weight": each}) for each in weights], mean=mean)

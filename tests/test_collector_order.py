@@ -13,7 +13,14 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 from tqdm.auto import tqdm
 
-from tensorcast import Collector, GuessWarning, PooledCollate, TensorcastWarning, collate
+from tensorcast import (
+    Collector,
+    GuessWarning,
+    PooledCollate,
+    TensorcastError,
+    TensorcastWarning,
+    collate,
+)
 from tensorcast._collect import gathering
 
 pytestmark = pytest.mark.filterwarnings("error:tensorcast")
@@ -245,3 +252,85 @@ def test_a_dataset_that_sorts_its_reads(workers):
     for loader in (DataLoader(data, 4, sampler=ORDER), DataLoader(Subset(data, ORDER), 4)):
         with pytest.warns(TensorcastWarning, match="changes the samples' order.*ids="):
             collected(loader)
+
+
+def test_a_sort_that_moves_one_sample_of_many_is_found():
+    data = [{"i": i, "n": 1 if i == 287 else 5} for i in range(400)]
+    partition = lambda rows: [x for x in rows if x["n"] == 1] + [x for x in rows if x["n"] > 1]  # noqa: E731
+    for arrange in (functools.partial(sorted, key=lambda x: x["n"]), partition):
+        for join in (
+            collate,
+            lambda rows: torch.cat([torch.full((x["n"],), x["i"]) for x in rows]),
+        ):
+            collector = Collector(DataLoader(data, 10, collate_fn=lambda x: join(arrange(x))))  # noqa: B023
+            for ids in torch.arange(400).split(10):
+                collector.add(ids)
+            with pytest.warns(TensorcastWarning, match="collate function changes"):
+                collector.result()
+            with pytest.raises(TensorcastError, match="collate function changes"):
+                collector.ids()
+
+
+def test_the_trial_leaves_a_stateful_function_and_dataset_alone_and_is_made_once(tmp_path):
+    calls, log = [], tmp_path / "calls"
+
+    def counting(rows):
+        calls.append(len(rows))
+        with log.open("a") as file:
+            file.write(".")
+        return torch.tensor(rows)
+
+    loader = DataLoader(Opening(), 2, collate_fn=counting)
+    assert collected(loader) == collected(loader) == [0, 1, 2, 3]
+    assert (calls, loader.collate_fn, log.read_text()) == ([2] * 4, counting, "." * 5)
+    loader.collate_fn = lambda rows: torch.tensor(rows[::-1])
+    with pytest.warns(TensorcastWarning, match="collate function changes"):
+        collected(loader)
+
+
+def test_a_fastai_loader_that_sorts_each_batch():
+    from fastai.data.load import DataLoader as FastaiLoader
+
+    assert collected(FastaiLoader([3, 1, 2, 0], bs=2)) == [3, 1, 2, 0]
+    with pytest.warns(TensorcastWarning, match="collate function changes"):
+        collected(FastaiLoader([3, 1, 2, 0], bs=2, before_batch=sorted))
+
+
+GAPS = {
+    "a dropped batch": ({"sampler": ORDER, "drop_last": True}, "8 of.* 11 samples, so row i"),
+    "the dropped end": ({"drop_last": True}, "8 of the dataset's 11 samples. Make the loader"),
+    "some samples": ({"sampler": [7, 2, 3]}, "3 of.*row i is not sample i. `ids"),
+}
+
+
+@pytest.mark.parametrize("own_ids", [False, True])
+@pytest.mark.parametrize("name", GAPS)
+def test_a_gap_is_reported_and_the_ids_name_the_rows(name, own_ids):
+    options, message = GAPS[name]
+    collector = Collector(loader := DataLoader(range(11), 4, **options))
+    for batch in loader:
+        collector.add(batch * 10, ids=batch if own_ids else None)
+    with pytest.warns(TensorcastWarning, match=message):
+        rows = collector.result().tolist()
+    assert [10 * each for each in collector.ids()] == rows == collector.result().tolist()
+
+
+def test_the_first_samples_of_a_dataset_have_no_gap():
+    assert collected(DataLoader(range(11), 4, sampler=range(6))) == list(range(6))
+    collector = Collector(DataLoader(range(11), 4, drop_last=True))
+    collector.add(torch.arange(4))
+    assert collector.result().tolist() == collector.ids() == [0, 1, 2, 3]
+
+
+def test_the_ids_of_rows_without_indices():
+    collector = Collector(loader := DataLoader(Stream(), 2))
+    for batch in loader:
+        collector.add(batch)
+    assert collector.ids() == collector.ids(rank=0) == [0, 1, 2, 3, 4]
+    collector = Collector()
+    collector.add([1, 2], ids=["b", "a"])
+    assert collector.ids() == ["a", "b"]
+    collector = Collector(DataLoader(range(4), 4, shuffle=True))
+    collector.add(torch.ones(4))
+    with pytest.raises(TensorcastError, match="order is not known"):
+        collector.ids()

@@ -14,6 +14,7 @@ import warnings
 
 import pytest
 import torch
+from devices import Buffered
 from torch import distributed, nn
 from torch.utils.data import DataLoader
 
@@ -33,6 +34,7 @@ from tensorcast import (
     pack,
     to_device,
 )
+from tensorcast._base.randomness import random_state_kept
 from tensorcast._loading.streams import SideStream, pin_dense, side_stream
 from tensorcast._parallel import replicas as _replicas
 
@@ -452,3 +454,47 @@ def test_a_bare_loader_pins_pooled_batches():
     batches = list(loader)
     assert {x.is_pinned() for batch in batches for x in batch} == {CUDA}
     torch.testing.assert_close(batches, list(DataLoader(data, 2)))
+
+
+def test_inference_mode_stays_with_its_call():
+    model = nn.Linear(2, 1, device=DEVICE)
+    batches = iter(DeviceLoader(DataLoader(torch.ones(12, 2), 2, num_workers=1), DEVICE))
+    with torch.inference_mode():
+        next(batches), next(batches)
+    for batch in batches:
+        model(batch).sum().backward()
+    assert model.weight.grad.tolist() == [[8, 8]]
+
+
+def test_a_stateful_loaders_buffer_is_never_copied_and_it_resumes():
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    options = {"num_workers": 1, "snapshot_every_n_steps": 5}
+    first, second = (DeviceLoader(stateful(Buffered(), None, **options), DEVICE) for _ in "12")
+    seen = [batch.item() for batch in itertools.islice(first, 7)]
+    second.load_state_dict(first.state_dict())
+    assert seen + [batch.item() for batch in second] == list(range(19, -1, -1))
+
+
+def batches_reserved(prefetch):
+    """The device memory that 40 slow steps take, in batches, when the host reads no result."""
+    batch = torch.ones(1 << 23)
+    torch.cuda.synchronize(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    for _ in DeviceLoader([batch] * 40, DEVICE, prefetch=prefetch):
+        stall(200_000_000)
+    return (torch.cuda.max_memory_reserved() - before) / batch.nbytes
+
+
+@needs_cuda
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_host_that_runs_ahead_is_held_back(monkeypatch, prefetch):
+    assert batches_reserved(prefetch) <= prefetch + 5
+    monkeypatch.setattr(SideStream, "wait_on_host", lambda self, copied: None)
+    assert batches_reserved(prefetch) > prefetch + 5
+
+
+def test_the_generator_of_a_device_without_an_index_is_put_back():
+    device = torch.device(torch.device(DEVICE).type)
+    with random_state_kept([device]):
+        drawn = torch.rand(1, device=device)
+    assert torch.rand(1, device=device) == drawn

@@ -15,7 +15,7 @@ from transformers import Trainer, TrainingArguments
 from zoo import Marked
 
 from tensorcast import BatchSpec, DeviceLoader, TensorcastError, Transfer
-from tensorcast._loading import handover
+from tensorcast._pool import sending
 from tensorcast.accelerate import prepare_loader
 from tensorcast.transformers import TransferMixin
 
@@ -54,12 +54,12 @@ def test_the_hand_over_is_used_and_ends_with_the_workers(context):
         (loader, [0, 2, 4, 6]),
         (accelerator.skip_first_batches(loader, 3), [6]),
     ):
-        seen, earlier = [], set(handover._RECEIVERS)
+        seen, earlier = [], set(sending._RECEIVERS)
         for batch in batches:
             assert (batch["x"].device.type, batch["n"].is_cpu) == ("lazy", True)
-            assert handover._RECEIVERS.keys() - earlier
+            assert sending._RECEIVERS.keys() - earlier
             seen.append(batch["x"].cpu().min().item())
-        assert (seen, handover._RECEIVERS.keys() - earlier) == (expected, set())
+        assert (seen, sending._RECEIVERS.keys() - earlier) == (expected, set())
 
 
 @pytest.mark.parametrize("workers", [0, 1])

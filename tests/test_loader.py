@@ -5,9 +5,11 @@ import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import time
+import traceback
 import weakref
 
 import psutil
@@ -15,7 +17,7 @@ import pytest
 import torch
 from devices import Crossings, lazy
 from test_lifetimes import no_collector
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 from tqdm import tqdm
 from zoo import Marked
 
@@ -402,3 +404,45 @@ def test_assignments_and_fastais_copies():
 def test_a_pattern_that_matches_nothing_warns_on_a_batch_of_text_too():
     with pytest.warns(UserWarning, match="keep_device='lengths' matches nothing"):
         assert list(DeviceLoader([["a"]], Transfer("cpu", keep_device="lengths"))) == [["a"]]
+
+
+@pytest.mark.parametrize("kind", ["torch", "torchdata"])
+@pytest.mark.parametrize("target", ["wrapper", "wrapped"])
+def test_persistent_workers_restart_when_the_iterator_is_dropped(kind, target):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    data, others = [0] * 4, set(multiprocessing.active_children())
+    cls = DataLoader if kind == "torch" else stateful
+    wrapped = cls(data, 4, num_workers=1, persistent_workers=True)
+    wrapper = DeviceLoader(wrapped, "cpu")
+    for epoch in range(3):
+        assert [x.tolist() for x in wrapper] == [[epoch] * 4]
+        data[:] = [epoch + 1] * 4
+        assert [x.tolist() for x in wrapper] == [[epoch] * 4]  # The workers do persist
+        assert len(set(multiprocessing.active_children()) - others) == 1
+        owner = wrapper if target == "wrapper" else wrapped
+        if epoch:
+            owner._iterator._shutdown_workers()
+        owner._iterator = None
+    list(wrapper)
+    assert pickle.loads(pickle.dumps(wrapped))._iterator is None
+    assert kind == "torch" or wrapped.state_dict()["_steps_since_snapshot"] == 0
+    assert [x.tolist() for x in wrapped] == [[3] * 4]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_debugger_finds_the_variables_of_an_errors_frames(device, workers):
+    class Hook(Transfer):
+        def on_after_batch_transfer(self, batch):
+            return torch.nn.Linear(9, 1, device=device)(batch[0]["x"])
+
+    def variables(loader):
+        with pytest.raises((KeyError, RuntimeError)) as caught:
+            list(loader)
+        frames = [frame for frame, _ in traceback.walk_tb(caught.tb)]
+        return {frame.f_code.co_name: set(frame.f_locals) for frame in frames}
+
+    original = loader_of(Subset(Samples(fault=fail), range(12)), num_workers=workers)
+    stock, ours = variables(original), variables(DeviceLoader(original, device))
+    assert all(ours[name] == stock[name] for name in stock.keys() - {"reraise", "variables"})
+    assert "input" in variables(DeviceLoader(original, Hook(device)))["forward"]

@@ -27,7 +27,7 @@ from tensorcast import (
     diagnose,
     diagnose_loader,
 )
-from tensorcast._loading import timing
+from tensorcast._diagnosis import timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

@@ -1,8 +1,10 @@
 """The package as a whole: its public names, its types, its module order and its generated files."""
 
 import ast
+import graphlib
 import importlib
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -11,17 +13,18 @@ from pathlib import Path
 import pytest
 
 import tensorcast
-from tensorcast.amp import StepResult
-from tensorcast.boundary import CastHandle
-from tensorcast.diagnosis import Cost, Diagnosis, Finding
-from tensorcast.loader_diagnosis import LoaderDiagnosis
-from tensorcast.summary import Description, Row
 from tools.readme import readme
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "tensorcast"
 ADAPTERS = (".fastai", ".lightning", ".accelerate", ".transformers")
-RETURNED = (StepResult, CastHandle, Cost, Diagnosis, Finding, LoaderDiagnosis, Description, Row)
+RETURNED = {
+    "amp": "StepResult",
+    "boundary": "CastHandle",
+    "diagnosis": "Cost Diagnosis Finding",
+    "loader_diagnosis": "Finding LoaderDiagnosis",
+    "summary": "Description Row",
+}
 
 
 def signature(function):
@@ -53,8 +56,12 @@ def public_api():
     "A line for each public name, under the module that defines it."
     modules = [importlib.import_module(f"tensorcast{name}") for name in ("", *ADAPTERS)]
     values = [getattr(module, name) for module in modules for name in module.__all__]
-    for value in sorted([*values, *RETURNED], key=lambda v: (v.__module__, v.__name__)):
-        name = f"{value.__module__}.{value.__name__}"
+    found = {(value.__module__, value.__name__): value for value in values}
+    for module, names in RETURNED.items():
+        module = importlib.import_module(f"tensorcast.{module}")
+        found |= {(module.__name__, name): getattr(module, name) for name in names.split()}
+    for path, value in sorted(found.items()):
+        name = ".".join(path)
         exported = ", also in tensorcast" * (value.__name__ in tensorcast.__all__)
         if inspect.isfunction(value):
             yield f"{name}{signature(value)}{exported}"
@@ -112,7 +119,8 @@ def test_every_form_of_import_is_seen(source):
 
 
 LAYERS = [["errors"], ["_base"], ["_batch"], ["_convert"], ["_samples"]]
-LAYERS += [["_loading", "_parallel", "_collect", "_amp"]]
+LAYERS += [["_frameworks", "_pool"], ["_loading", "_cache", "_parallel", "_collect", "_amp"]]
+LAYERS += [["_pipelines"], ["_diagnosis"]]
 
 
 def test_a_package_imports_only_those_above_it():
@@ -127,6 +135,24 @@ def test_a_package_imports_only_those_above_it():
         allowed.update(layer)
     private = {path.stem for path in PACKAGE.glob("_[a-z]*")} - {"_modidx"}
     assert private == allowed - {"errors"}
+
+
+def test_the_public_modules_import_each_other_in_one_direction():
+    "Imports inside functions, and those for type checkers, count too."
+    files = list(PACKAGE.glob("[a-z]*.py"))
+    imports = {file.stem: imported_modules(file.read_text("utf-8")) for file in files}
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # It raises on a cycle
+    assert order.index("transfer") < order.index("loader")
+    adapters = {name[1:] for name in ADAPTERS}
+    assert [name for name in imports.keys() - adapters if imports[name] & adapters] == []
+
+
+def test_other_libraries_classes_are_named_in_few_places():
+    naming = re.compile(r"lineage\(|Foreign\(|\.__name__ (==|!=) \"_?[A-Z]")
+    files = [file for file in PACKAGE.rglob("*.py") if naming.search(file.read_text("utf-8"))]
+    places = {file.relative_to(PACKAGE).as_posix() for file in files}
+    others = {each for each in places if not each.startswith(("_frameworks/", "_pipelines/"))}
+    assert others == {"_base/foreign.py", "_batch/libraries.py"}
 
 
 def test_every_warning_goes_through_one_function():

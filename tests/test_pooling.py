@@ -154,6 +154,12 @@ class BatchesItself(IterableDataset):
         yield from (x + 1 for x in DataLoader([3, 4], 2, collate_fn=PooledCollate()))
 
 
+@pytest.mark.parametrize("outer", [None, PooledCollate()])
+def test_inside_a_stream_that_the_loader_batches_it_is_the_plain_function(outer):
+    loader = DataLoader(BatchesItself(), 2, num_workers=1, collate_fn=outer)
+    assert [x.tolist() for x in loader] == [[[2, 3], [4, 5]]]
+
+
 def test_inside_a_dataset_or_called_directly_it_is_the_plain_function():
     loader = DataLoader(BatchesItself(), None, num_workers=1, collate_fn=PooledCollate())
     assert [x.tolist() for x in loader] == [[2, 3], [4, 5]]
@@ -208,16 +214,16 @@ def test_the_functions_attributes_are_reached_through_it():
         next(iter(DataLoader([1], collate_fn=PooledCollate)))
 
 
-def test_a_device_loaders_repr_says_whether_it_has_the_handover():
+def test_a_device_loaders_repr_says_whether_it_pools():
     def shown(loader):
         return repr(DeviceLoader(loader, Transfer(plain=False)))
 
     own_iter = functools.partial(loader_classes()["MONAI's threaded"], DATA, num_workers=1)
     stock = shown(DataLoader(DATA, num_workers=1))
-    assert stock == "DeviceLoader(DataLoader, Transfer(plain=False), hand-over on)"
-    assert "hand-over off" in shown(own_iter())
+    assert stock == "DeviceLoader(DataLoader, Transfer(plain=False), pooling on)"
+    assert "pooling off" in shown(own_iter())
     assert "PooledCollate" in shown(own_iter())
-    assert "hand-over on" in shown(own_iter(collate_fn=PooledCollate()))
+    assert "pooling on" in shown(own_iter(collate_fn=PooledCollate()))
     assert all("no workers" in shown(each) for each in (DataLoader(DATA), [1], iter([1])))
 
 

@@ -2,17 +2,20 @@
 
 import collections
 import dataclasses
+import itertools
 import sys
 import threading
 
 import pytest
 import torch
+from devices import Buffered
 from streams import Event, Machine, Stream
 from torch.utils.data import DataLoader
 from zoo import marked
 
 from tensorcast import DeviceLoader, Transfer, pack
 from tensorcast._base import arguments as _arguments
+from tensorcast._base.randomness import random_state_kept
 from tensorcast._loading import streams as _streams
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -85,8 +88,8 @@ def test_a_borrowed_buffer_is_given_back_after_a_break(machine):
     assert run().max() == 1
 
 
-def test_with_workers_the_host_never_waits_and_torchs_thread_pins(machine, monkeypatch):
-    monkeypatch.setattr(Event, "synchronize", lambda self: pytest.fail("the host waited"))
+def test_with_workers_the_host_waits_for_no_copy_and_torchs_thread_pins(machine, monkeypatch):
+    monkeypatch.setattr(Event, "synchronize", lambda self: self.copies and pytest.fail("it waited"))
     original = DataLoader(DATA, 2, num_workers=1, persistent_workers=True)
     loader = DeviceLoader(original, Transfer("lazy", keep_device="n"))
     assert [batch["n"].is_pinned() for batch in [*loader, *loader]] == [False] * 8
@@ -157,7 +160,7 @@ def test_events_that_are_freed_after_a_break_open_no_other_context(machine):
     for _ in range(3):
         next(iter(DeviceLoader(DATA, "lazy:1")))
     assert machine.contexts == {1}
-    assert len(_streams.side_stream(torch.device("lazy:1")).spent) == 1
+    assert len(_streams.side_stream(torch.device("lazy:1")).spent) == 2  # The last loader's own
 
 
 def test_a_tensor_takes_a_few_calls_and_a_batch_one_change_of_stream(machine):
@@ -226,3 +229,53 @@ def test_an_early_copy_is_not_used_once_its_tensor_may_have_changed(machine, cha
 
     (moved,) = DeviceLoader([Scales()], "lazy")
     assert moved.x.cpu().item() == 2
+
+
+def batches_in_use(machine, loader, epochs=1):
+    "Before each step, how many batches take device memory, if the device runs only when it must."
+    return [sum(x.in_use for x in machine.all_blocks) for _ in range(epochs) for _ in loader]
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 4])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Transfer, Before])
+def test_a_host_that_runs_ahead_is_held_back(machine, prefetch, workers, kind):
+    original = DataLoader([{"x": torch.ones(2)}] * 40, num_workers=workers)
+    in_use = batches_in_use(machine, DeviceLoader(original, kind("lazy"), prefetch=prefetch))
+    ahead = prefetch if workers and kind is Transfer else 0
+    assert max(in_use) == ahead + 3  # So the device has two steps left whenever the host waits
+
+
+def test_short_epochs_are_held_back_too_and_the_wait_is_needed(machine, monkeypatch):
+    assert max(batches_in_use(machine, DeviceLoader([torch.ones(2)], "lazy"), 20)) == 3
+    monkeypatch.setattr(Event, "synchronize", lambda self: None)
+    assert max(batches_in_use(machine, DeviceLoader([torch.ones(2)] * 20, "lazy"))) > 20
+
+
+@pytest.mark.parametrize("source", ["a list", "workers"])
+def test_inference_mode_stays_with_its_call(machine, source):
+    batches = iter(DeviceLoader(SOURCES[source](), Transfer("lazy", keep_device="n")))
+    with torch.inference_mode():
+        next(batches), next(batches)
+    later = [x for batch in batches for x in batch.values() if torch.is_tensor(x)]
+    assert later
+    assert not any(x.is_inference() for x in later)
+
+
+def test_the_generator_of_a_device_without_an_index_is_put_back(machine):
+    machine.set_device(1)
+    with random_state_kept([torch.device("lazy")]):
+        drawn = torch.rand(1, generator=machine.generators[1])
+    assert torch.rand(1, generator=machine.generators[1]) == drawn
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+@pytest.mark.parametrize("every", [1, 5])
+def test_a_stateful_loaders_buffer_is_never_copied_and_it_resumes(machine, monkeypatch, every):
+    monkeypatch.setattr(torch.cuda, "current_device", int)  # torchdata pins for that one
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    options = {"num_workers": 1, "snapshot_every_n_steps": every}
+    first, second = (DeviceLoader(stateful(Buffered(), None, **options), "lazy") for _ in "12")
+    seen = [batch.cpu().item() for batch in itertools.islice(first, 7)]
+    second.load_state_dict(first.state_dict())
+    assert seen + [batch.cpu().item() for batch in second] == list(range(19, -1, -1))

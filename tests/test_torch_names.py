@@ -28,18 +28,16 @@ FOREIGN = {
     "libraries": "_batch _cache _consolidated _device _is_locked _is_memmap _is_non_tensor "
     "_is_shared _is_tensorclass _key _last_op _locked_schema _memmap_prefix _non_tensordict "
     "_tensordict _encodings _quantized_keys",
-    "foreign": "_dataloader _FabricDataLoader",
-    "source": "_num_iter_calls",
-    "frameworks": "_accelerator_connector _active_loop _combined_loader _IndexBatchSamplerWrapper",
-    "loader": "_device",
-    "accelerate": "_is_accelerate_prepared",
-    "sample_order": "_DataLoader__idxs _batch_sampler _drop_last",
-    "lightning": "_combined_loader _MultiProcessingLauncher",
+    "loaders": "_snapshot _worker_snapshots",
+    "samplers": "_batch_sampler",
+    "fastai": "_DataLoader__idxs _device",
+    "accelerate": "_is_accelerate_prepared _drop_last",
+    "lightning": "_accelerator_connector _active_loop _combined_loader _dataloader "
+    "_IndexBatchSamplerWrapper _num_iter_calls",
     "transformers": "_eval_dataloaders",
     "optimizers": "_original_forward _strategy",
     "checkpoints": "_ddp _unit _weight",
     "summary": "_format",
-    "handover": "_array _tensor",
 }
 
 
@@ -80,13 +78,14 @@ def test_every_form_of_private_name_is_seen(source):
 
 def test_no_other_module_reaches_into_torch():
     files = Path(torch_private.__file__).parents[1].rglob("*.py")
-    names = {file.stem: private_names(file.read_text("utf-8")) for file in files}
-    del names["torch_private"], names["old_names"]
-    names.pop("_modidx", None)
-    assert {"loader", "pool", "walk"} < names.keys()
+    names = {file: private_names(file.read_text("utf-8")) for file in files}
+    names = {
+        k: v for k, v in names.items() if k.stem not in ("torch_private", "old_names", "_modidx")
+    }
+    assert {"loader", "pool", "walk"} < {file.stem for file in names}
     ours = {"_settled"}.union(*(defined for _, defined in names.values()))
     for module, (used, _) in names.items():
-        assert used - ours <= {*FOREIGN["*"].split(), *FOREIGN.get(module, "").split()}, module
+        assert used - ours <= {*FOREIGN["*"].split(), *FOREIGN.get(module.stem, "").split()}, module
 
 
 MOVED = """

@@ -25,7 +25,7 @@ from ..errors import TensorcastError
 Weight: TypeAlias = float | Tensor
 
 
-def as_weight(weight: Any, device: torch.device) -> Weight:
+def as_weight(weight: Any, device: torch.device | None) -> Weight:
     "The argument `weight`, checked as far as the host can see."
     one = not isinstance(weight, str) and math.prod(getattr(weight, "shape", ())) == 1
     if not (one and hasattr(weight, "__float__")):

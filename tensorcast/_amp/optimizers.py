@@ -11,11 +11,16 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer, SparseAdam
+from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .._base.arguments import binds
-from .._base.foreign import lineage
+from tensorcast._base.foreign import (
+    FULL_PRECISION,
+    PREPARED_BY_ACCELERATE,
+    PREPARED_BY_FABRIC,
+    package_of,
+)
 from ..errors import TensorcastError, warn
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #d71ed87b
@@ -31,10 +36,9 @@ def parameters_of(optimizers: Any) -> list[Tensor]:
 def refuse_prepared(model: nn.Module, *others: Any) -> None:
     parts: list[Any] = [*model.modules(), *others]
     for part in parts:
-        names = set(lineage(type(part)))
-        wrapped = {"accelerate.AcceleratedOptimizer", "accelerate.AcceleratedScheduler"} & names
-        by_fabric = any(name.endswith(("._FabricModule", "._FabricOptimizer")) for name in names)
-        if by_fabric and type(part._strategy.precision).__name__ != "Precision":
+        wrapped = PREPARED_BY_ACCELERATE.covers(type(part))
+        by_fabric = PREPARED_BY_FABRIC.covers(type(part))
+        if by_fabric and not FULL_PRECISION.includes(type(part._strategy.precision)):
             owner, backward = "Fabric", "fabric.backward"
         elif wrapped or "_original_forward" in getattr(part, "__dict__", ()):
             owner, backward = "accelerate", "accelerator.backward"
@@ -131,7 +135,7 @@ def advance(schedulers: Any, updates: int) -> None:
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #6b02c775
 def _check_layouts(optimizer: Optimizer) -> None:
     name, sparse = type(optimizer).__name__, isinstance(optimizer, SparseAdam)
-    strict = type(optimizer).__module__.startswith("torch.") and name not in ("SGD", "Adagrad")
+    strict = package_of(type(optimizer)) == "torch" and type(optimizer) not in (SGD, Adagrad)
     grads = (p.grad for p in parameters_of(optimizer) if p.grad is not None)
     if strict and any(grad.is_sparse != sparse for grad in grads):
         raise TensorcastError(

@@ -14,7 +14,7 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .groups import Weight
-from .._base.foreign import is_sharded, lineage
+from .._base.foreign import FSDP, is_sharded
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/amp/84_reduction.ipynb #a6d5c74d
@@ -64,8 +64,7 @@ def check_wrappers(model: nn.Module, reduction: Reduction, half: bool, needs_nor
             "FSDP2 keeps float32 masters itself. Leave `half_weights` off, and give `fully_shard` "
             "`mp_policy=MixedPrecisionPolicy(param_dtype=...)`."
         )
-    classes = {name for cls in set(map(type, model.modules())) for name in lineage(cls)}
-    if (half or needs_norm) and "torch.FullyShardedDataParallel" in classes:
+    if (half or needs_norm) and any(map(FSDP.covers, set(map(type, model.modules())))):
         raise TensorcastError(
             "float16, `clip_norm` and `half_weights` do not work under FullyShardedDataParallel. "
             "Shard the model with `fully_shard`."

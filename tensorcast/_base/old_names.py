@@ -28,6 +28,7 @@ OLD_NAMES = [
     ("_reduction", "_amp.reduction", "Reduction"),
     ("_trial", "diagnosis", "Cost"),
     ("boundary", "boundary", "_Boundary=CastHooks"),
+    ("collector", "_collect.results", "_Part=Part _Order=Order _joined=joined"),
     ("packing", "packing", "_Slot=Slot"),
     ("loader", "_loading.source", "_Source=Source _PackingCollate="),
 ]

@@ -18,9 +18,11 @@ import torch
 def random_state_kept(devices: Collection[torch.device] = ()) -> Iterator[None]:
     "Put back the generators of Python, NumPy, torch's CPU and these devices."
     with ExitStack() as stack:
-        devices = [device for device in devices if device.type not in ("cpu", "meta")]
-        kind = next((device.type for device in devices), "cuda")
-        stack.enter_context(torch.random.fork_rng([d.index for d in devices], device_type=kind))
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                module = torch.get_device_module(device)
+                stack.callback(module.set_rng_state, module.get_rng_state(device), device)
         stack.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):
             stack.callback(numpy.random.set_state, numpy.random.get_state())

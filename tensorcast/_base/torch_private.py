@@ -4,20 +4,22 @@
 
 # %% auto #0
 __all__ = ['Function', 'subclasses_off', 'call_plainly', 'as_subclass', 'use_count', 'IS_PARAMETER', 'IS_BUFFER', 'TORCH_MARKS',
-           'slice_storage', 'PROGRESS', 'pin_as_stock', 'multiply_all', 'copy_all', 'GROWTH_TRACKER', 'private',
-           'serves', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock', 'kept_iterator',
-           'collating_for', 'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with', 'has_collate_rule',
-           'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs', 'uncompiled',
-           'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of', 'norms_of',
-           'is_joining']
+           'slice_storage', 'ITERATOR', 'PROGRESS', 'pin_as_stock', 'multiply_all', 'copy_all', 'GROWTH_TRACKER',
+           'private', 'serves', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock', 'kept_iterator',
+           'watch_iterator', 'collating_for', 'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with',
+           'has_collate_rule', 'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs',
+           'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of',
+           'norms_of', 'is_joining']
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ea5e1a67
 import importlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from operator import attrgetter
+from types import CodeType
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -116,10 +118,44 @@ def iterates_as_stock(loader: Any) -> bool:
 # %% ../../nbs/internals/base/00_torch_private.ipynb #36e85a81
 def kept_iterator(loader: Any) -> Any:
     "The iterator that a loader keeps for its persistent workers or its state, if any."
-    return getattr(loader, "_iterator", None)
+    kept = getattr(loader, "_iterator", None)
+    return None if isinstance(kept, _NoIterator) else kept
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ed50eabf
-PROGRESS = {"_iterator": None, "_initial_iter_for_state_dict": False}
+ITERATOR = "_iterator"
+PROGRESS = {ITERATOR: None, "_initial_iter_for_state_dict": False}
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #085c9ba3
+class _NoIterator:
+    def __init__(self, loader: Any) -> None:
+        self.loader = weakref.ref(loader)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+    def _reset(self, loader: Any) -> None:
+        loader._iterator = loader._get_iterator()
+
+    def _shutdown_workers(self) -> None:
+        "It has none."
+
+    def state_dict(self) -> Any:
+        loader: Any = self.loader()
+        loader._iterator = None
+        return loader.state_dict()
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #40e5f361
+def watch_iterator(loader: Any) -> Callable[[], bool]:
+    "A function that says whether the loader's `_iterator` has been replaced since this call."
+    if loader._iterator is None:
+        loader._iterator = _NoIterator(loader)
+    kept = weakref.ref(loader._iterator)
+    return lambda: loader._iterator is None or loader._iterator is not kept()
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #05380bbc
+@cache
+def _last_line(code: CodeType) -> int:
+    return max(line or 0 for *_, line in code.co_lines()) if code.co_name == "fetch" else -1
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #f1eb996e
 def collating_for() -> tuple[Any, bool]:
@@ -128,13 +164,13 @@ def collating_for() -> tuple[Any, bool]:
     frame: Any = sys._getframe(2)
     while frame and frame.f_globals.get("__name__") != "torch.utils.data._utils.fetch":
         frame = frame.f_back
-    names = frame.f_locals if frame and frame.f_code.co_name == "fetch" else {}
-    if "data" not in names:  # The dataset is still being read
+    if frame is None or frame.f_lineno != _last_line(frame.f_code):  # The dataset is being read
         return None, False
+    fetcher = frame.f_locals["self"]
     while frame and frame.f_code.co_name not in ("_worker_loop", "_next_data"):
         frame = frame.f_back
     is_worker = frame is not None and frame.f_code.co_name == "_worker_loop"
-    return names["self"], is_worker and threading.current_thread() is threading.main_thread()
+    return fetcher, is_worker and threading.current_thread() is threading.main_thread()
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #35d83f4b
 def has_lost_a_worker(iterator: Any) -> bool:

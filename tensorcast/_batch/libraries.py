@@ -332,7 +332,7 @@ _LEAVES = {
     Leaf.DATASET: "datasets.Dataset datasets.IterableDataset fastai.FilteredBase",
     Leaf.LOADER: "fastai.DataLoader fastai.DataLoaders tensorcast.DeviceLoader",
     Leaf.OPTIMIZER: "fastai._BaseOptimizer tensorcast.AmpStepper",
-    Leaf.TRAINER: "fastai.Learner lightning.Trainer pytorch_lightning.Trainer transformers.Trainer",
+    Leaf.TRAINER: "fastai.Learner lightning.Trainer transformers.Trainer",
 }
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #4e4fcda1

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base.foreign import lineage
+from .._base.foreign import COORDINATE_TENSOR
 from .._base.torch_private import IS_PARAMETER, as_subclass, subclasses_off
 from .objects import cached_names, get_attributes, set_attributes
 
@@ -66,7 +66,7 @@ def is_dense(tensor: Tensor) -> bool:
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #2d275fe5
 @lru_cache(maxsize=1024)
 def is_coordinate_class(cls: Any) -> bool:
-    return not {"torchvision.BoundingBoxes", "torchvision.KeyPoints"}.isdisjoint(lineage(cls))
+    return COORDINATE_TENSOR.covers(cls)
 
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #51793a4c
 COORDINATES = "_tensorcast_coordinates"

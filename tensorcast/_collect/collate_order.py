@@ -7,19 +7,26 @@ __all__ = ['reorders']
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #64b73d87
 import copy
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from numbers import Number
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from .._base.foreign import is_array, is_fastais, lineage
-from .._base.randomness import random_state_kept
+from .._base.foreign import is_array, package_of
+from .._base.randomness import seeded
+from .._base.torch_private import stop_workers
 from .._batch.kinds import kind_of
 from .._batch.subclasses import is_dense, strip
+from .._frameworks.loaders import View
+from .._pool.sending import Pooling
 from ..errors import GuessWarning, warn
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #f90632de
@@ -37,36 +44,80 @@ def _digest(value: Any) -> str:
     return " ".join(map(_digest, kind_of(type(value)).flatten(value)[1]))
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #c2b1ba8a
-def _odd_rows(value: Any, count: int) -> Iterator[int]:
-    "For each run of `count` rows or entries, the position of the only one that differs."
+def _runs(value: Any, count: int) -> Iterator[list[str]]:
+    "The digests of each run of `count` rows or entries."
     if _is_grid(value):
         grid = value if is_array(value) else strip(value)
         runs = [list(grid.swapaxes(0, dim)) for dim, size in enumerate(grid.shape) if size == count]
     else:
         runs = [list(kind_of(type(value)).flatten(value)[1])]
         for child in runs[0]:
-            yield from _odd_rows(child, count)
-    for digests in ([*map(_digest, run)] for run in runs if len(run) == count):
-        if len(set(digests)) == 2:
-            yield from (row for row, each in enumerate(digests) if digests.count(each) == 1)
+            yield from _runs(child, count)
+    yield from ([*map(_digest, run)] for run in runs if len(run) == count)
+
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #84a4371c
+def _plainly_keeps_order(collate: Any, samples: list[Any]) -> bool:
+    given = [copy.deepcopy(each) for each in (*samples, samples[0], samples[0])]
+    runs = _runs(collate(given), count := len(samples) + 2)
+    marked = [run for run in runs if 3 <= max(Counter(run).values()) < count]
+    return bool(marked) and all(run[0] == run[-2] == run[-1] for run in marked)
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #97c10b9e
 def _moves_samples(collate: Any, samples: list[Any]) -> bool:
     def batch(odd: Any, row: int, count: int = 5) -> Any:
-        return collate([copy.deepcopy(odd if i == row else samples[0]) for i in range(count)])
+        with seeded(0):
+            return collate([copy.deepcopy(odd if i == row else samples[0]) for i in range(count)])
 
-    def misplaces(odd: Any, row: int, count: int) -> bool:
-        rows = set(_odd_rows(batch(odd, row, count), count))
+    def misplaces(made: Any, row: int, count: int) -> bool:
+        runs = [run for run in _runs(made, count) if len(set(run)) == 2]
+        rows = {at for run in runs for at, each in enumerate(run) if run.count(each) == 1}
         return bool(rows) and row not in rows
 
-    without = _digest(batch(None, -1))
-    return any(
-        (misplaces(odd, 1, 5) and misplaces(odd, 4, 7))
-        or _digest(batch(odd, 1)) == _digest(batch(odd, 3)) != without
-        for odd in samples[1:]
-    )
+    def moves(odd: Any) -> bool:
+        made = batch(odd, 1)
+        if misplaces(made, 1, 5) and misplaces(batch(odd, 4, 7), 4, 7):
+            return True
+        return _digest(made) == _digest(batch(odd, 3)) != without
 
-# %% ../../nbs/internals/collect/74_collate_order.ipynb #a070281d
+    if _plainly_keeps_order(collate, samples):
+        return False
+    without = _digest(batch(None, -1))
+    return any(map(moves, samples[1:]))
+
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #90386ff1
+def _digests(samples: Any) -> list[str]:
+    return [*map(_digest, samples)]
+
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #b8e4fdcc
+def _trial(view: View, batches: list[Any], collate: Any) -> Iterator[Any]:
+    "What `collate` makes of these batches of indices."
+    options = view.worker_options() if view.workers() else {"multiprocessing_context": "fork"}
+    options |= {"timeout": options.get("timeout") or 120, "num_workers": view.workers() or 1}
+    options |= {"batch_sampler": batches, "collate_fn": collate, "generator": torch.Generator()}
+    results = iter(DataLoader(view.dataset, **options))
+    try:
+        yield from results
+    finally:
+        stop_workers(results)
+
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #364f25aa
+def _fetch_reorders(view: View, batches: list[Any]) -> bool:
+    "Whether the dataset's `__getitems__` changes their order, as one that sorts its reads does."
+    dataset = view.dataset
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    fetch = getattr(dataset, "__getitems__", None)
+    if fetch is None or package_of(fetch) in ("tensorcast", "datasets"):
+        return False
+    asked = [part for batch in batches for part in (batch, *([index] for index in batch))]
+    results = _trial(view, asked, _digests)
+    for batch, together in zip(batches, results, strict=True):
+        singly = [*chain(*(next(results) for _ in batch))]
+        if together != singly and sorted(together) == sorted(singly):
+            return True
+    return False
+
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #c6d3767d
 _TRUSTED = (
     "torch.utils.data._utils.collate",
     "tensorcast.collation",
@@ -75,57 +126,45 @@ _TRUSTED = (
     "torch_geometric.loader.dataloader",
 )
 
-# %% ../../nbs/internals/collect/74_collate_order.ipynb #90386ff1
-def _digests(samples: Any) -> list[str]:
-    return [*map(_digest, samples)]
 
-# %% ../../nbs/internals/collect/74_collate_order.ipynb #67343f76
-def _trial(loader: Any, batches: list[Any], collate: Any) -> list[Any]:
-    "What `collate` makes of these batches of indices, in a worker if the loader has any."
-    trial = DataLoader(
-        loader.dataset,
-        batch_sampler=batches,
-        collate_fn=collate,
-        num_workers=min(loader.num_workers, 1),
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-    )
-    return list(trial)
-
-# %% ../../nbs/internals/collect/74_collate_order.ipynb #364f25aa
-def _fetch_reorders(loader: Any, indices: list[Any]) -> bool:
-    "Whether the dataset's `__getitems__` changes their order, as one that sorts its reads does."
-    dataset = loader.dataset
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    fetch = getattr(dataset, "__getitems__", None)
-    if fetch is None or fetch.__module__.startswith(("tensorcast.", "datasets.")):
+def _collate_reorders(view: View, batches: list[Any]) -> bool:
+    collate = view.collate
+    while isinstance(collate, Pooling):
+        collate = default_collate if collate.collate_fn is None else collate.collate_fn
+    function = collate.func if isinstance(collate, partial) else collate
+    if view.only_stacks() or getattr(function, "__module__", None) in _TRUSTED:
         return False
-    together, *alone = _trial(loader, [indices, *([index] for index in indices)], _digests)
-    singly = [*chain(*alone)]
-    return bool(together != singly and sorted(together) == sorted(singly))
+    return any(_trial(view, batches, partial(_moves_samples, collate)))
 
-# %% ../../nbs/internals/collect/74_collate_order.ipynb #1d4a8341
-def reorders(loader: Any, indices: list[Any]) -> bool:
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #c15ae34b
+@dataclass
+class _Verdict:
+    parts: tuple[int, ...]  # The ids of the loader's dataset and collate function
+    tried: set[Any] = field(default_factory=set)
+    reorders: bool = False
+    failure: str = ""
+
+
+_VERDICTS: WeakKeyDictionary[Any, _Verdict] = WeakKeyDictionary()
+
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #d264fa90
+def reorders(view: View, indices: list[Any]) -> bool:
     "Whether fetching or collating changes the order of some of the samples at `indices`."
-    some = indices[:2] + indices[2 :: 1 + len(indices) // 10]
-    try:
-        with random_state_kept():
-            if is_fastais(loader):
-                return _moves_samples(loader.do_batch, [*map(loader.do_item, some)])
-            if _fetch_reorders(loader, some):
-                return True
-            collate = loader.collate_fn
-            while "tensorcast.Handover" in lineage(type(collate)):
-                collate = default_collate if collate.collate_fn is None else collate.collate_fn
-            function = collate.func if isinstance(collate, partial) else collate
-            if getattr(function, "__module__", None) in _TRUSTED:
-                return False
-            return any(_trial(loader, [some], partial(_moves_samples, collate)))
-    except Exception as error:  # The trial's batches are not ones that the user asked for
+    parts = id(view.loader.dataset), id(vars(view.loader).get("collate_fn"))
+    if (verdict := _VERDICTS.get(view.loader)) is None or verdict.parts != parts:
+        verdict = _VERDICTS[view.loader] = _Verdict(parts)
+    new = indices[:1] + [index for index in indices[1:] if index not in verdict.tried]
+    if new[1:] and not (verdict.reorders or verdict.failure):
+        batches = [new[start : start + 16] for start in range(0, len(new) - 1, 15)]
+        try:
+            verdict.reorders = _fetch_reorders(view, batches) or _collate_reorders(view, batches)
+        except Exception as error:  # The trial's batches are not ones that the user asked for
+            verdict.failure = str(error).strip().rpartition("\n")[2]
+        verdict.tried.update(new)
+    if verdict.failure:
         warn(
             "the collate function is taken to keep the samples' order. Trying it on a few samples "
-            f"raised {error!r:.200}. If it sorts them, give `add` the `ids=`.",
+            f"raised {verdict.failure!r:.200}. If it sorts them, give `add` the `ids=`.",
             GuessWarning,
         )
-        return False
+    return verdict.reorders

@@ -83,13 +83,13 @@ def read_epoch(outputs: list[Any], sizes: Sequence[int | None]) -> Guess:
 
 # %% ../../nbs/internals/collect/73_epochs.ipynb #a8e7e956
 class EpochJoiner(Joiner):
-    "Joins outputs of these `sizes`, and keeps the samples at `picks`, or all if that is `None`."
+    "Joins outputs, whose means have these `weights`. It keeps the samples at `picks`, or else all."
 
     def __init__(
-        self, pad: Patterns, outputs: list[Any], sizes: Sequence[int], picks: list[int] | None
+        self, pad: Patterns, outputs: list[Any], weights: Sequence[float], picks: list[int] | None
     ) -> None:
         super().__init__(pad)
-        self.outputs, self.sizes, self.picks, self.means = outputs, sizes, picks, 0
+        self.outputs, self.weights, self.picks, self.means = outputs, weights, picks, 0
 
     def visit(self, layout: Layout, values: list[Any], place: Place | None, fill: Any) -> Any:
         picks = self.picks
@@ -120,7 +120,7 @@ class EpochJoiner(Joiner):
         if not all(type(value) is Mean for value in values):
             return super().shared(values)
         self.means += 1
-        weighted = (x * size for x, size in zip(values, self.sizes, strict=True) if size)
-        mean = sum(weighted) / sum(self.sizes) if any(self.sizes) else math.nan
+        weighted = (x * weight for x, weight in zip(values, self.weights, strict=True) if weight)
+        mean = sum(weighted) / sum(self.weights) if any(self.weights) else math.nan
         dtype = values[0].dtype
         return torch.tensor(mean, dtype=dtype, device="cpu") if dtype else mean

@@ -5,9 +5,7 @@
 # %% auto #0
 __all__ = ['Ranks']
 
-# %% ../../nbs/internals/collect/72_gathering.ipynb #a6c4f201
-import ctypes
-import io
+# %% ../../nbs/internals/collect/72_gathering.ipynb #5b383651
 import os
 import pickle
 from collections.abc import Callable, Iterator
@@ -16,33 +14,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
-from .._batch.subclasses import has_extras, is_dense
+from .._batch.pickles import TensorPickler
 from ..errors import TensorcastError
-
-# %% ../../nbs/internals/collect/72_gathering.ipynb #970b5d1d
-def _from_bytes(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    ctypes.memmove(tensor.data_ptr(), data, len(data))
-    return tensor
-
-# %% ../../nbs/internals/collect/72_gathering.ipynb #c4c69b81
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is not Tensor or has_extras(obj) or not is_dense(obj):
-            return NotImplemented
-        dense = obj.resolve_conj().resolve_neg().contiguous()
-        data = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()).raw
-        return _from_bytes, (data, obj.dtype, tuple(obj.shape))
 
 # %% ../../nbs/internals/collect/72_gathering.ipynb #b38a5cdb
 def _message(items: Iterator[Any]) -> list[bytes]:
     pickles, size = [], 0
     for item in items:
-        _Pickler(file := io.BytesIO()).dump(item)
-        pickles.append(file.getvalue())
-        if (size := size + file.tell()) >= 1 << 20:
+        pickles.append(TensorPickler.dumps(item))
+        if (size := size + len(pickles[-1])) >= 1 << 20:
             break
     return pickles
 

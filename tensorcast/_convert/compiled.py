@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from .._base.foreign import lineage
+from .._base.foreign import MODEL_OUTPUT
 from .._base.torch_private import constant_when_compiled
 from .._batch.kinds import kind_of
 from .._batch.objects import TENSOR, Attributes, Record, cached_names, slots_of
@@ -34,7 +34,7 @@ def _form(cls: Any, moves: bool) -> str:
         return "sequence"
     if cls in (dict, OrderedDict):
         return "dict"
-    if "transformers.ModelOutput" in lineage(cls):
+    if MODEL_OUTPUT.covers(cls):
         return "keywords"
     if issubclass(cls, tuple) and (hasattr(cls, "_fields") or hasattr(cls, "n_fields")):
         return "unknown" if cls.__dictoffset__ and "_fields" not in vars(cls) else "tuple"

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from .._base.foreign import lineage
+from .._base.foreign import FSDP, FSDP2
 from .._base.torch_private import uncompiled
 from .hooks import MOVE, Steps
 from ..errors import warn
@@ -25,10 +25,7 @@ def warn_of_second_move(steps: Steps, mover: str, remedy: str = "") -> None:
             f"`keep_device` names. Pass those as Python lists or NumPy arrays. {remedy}".strip()
         )
 
-# %% ../../nbs/internals/convert/24_second_move.ipynb #51d43a0a
-_MOVERS = {"torch.FSDPModule": "FSDP2", "torch.FullyShardedDataParallel": "FSDP"}
-
-
+# %% ../../nbs/internals/convert/24_second_move.ipynb #a4e5e186
 def stop_second_move(model: Any, steps: Steps) -> None:
     "Have the wrapper `model` leave its inputs where `steps` put them, or warn that it does not."
     if steps.keep_device.root is None and MOVE not in steps.hooks:
@@ -39,8 +36,9 @@ def stop_second_move(model: Any, steps: Steps) -> None:
     elif type(model) is nn.DataParallel and model.device_ids:
         warn_of_second_move(steps, "nn.DataParallel", "tensorcast's DataParallel keeps them.")
     classes = set(map(type, (model, *model.children())))  # A LightningModule shards its children
-    for name in _MOVERS.keys() & {name for cls in classes for name in lineage(cls)}:
-        warn_of_second_move(steps, _MOVERS[name])
+    for name, mover in {"FSDP": FSDP, "FSDP2": FSDP2}.items():
+        if any(map(mover.covers, classes)):
+            warn_of_second_move(steps, name)
 
 # %% ../../nbs/internals/convert/24_second_move.ipynb #0e328857
 def warn_if_fsdp_moves(steps: Steps) -> None:

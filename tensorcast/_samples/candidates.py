@@ -10,7 +10,7 @@ __all__ = ['Size', 'Mode', 'ASK_COLLATE', 'sort_of', 'Candidates', 'is_indivisib
 from collections.abc import Sequence, Set
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from .._base.foreign import is_array, lineage
+from .._base.foreign import MODEL_OUTPUT, is_array
 from .._batch.globs import Place
 from .._batch.libraries import Indexed
 from .._batch.objects import INLINE, SEQUENCE, TENSOR, Leaf
@@ -255,7 +255,7 @@ class CandidateFinder:
             self.reject(here, cause, "samples", "this is a sequence of samples")
             return set()
         children = here.children = []
-        is_output = INLINE in keys and "transformers.ModelOutput" in lineage(type(here.first.value))
+        is_output = INLINE in keys and MODEL_OUTPUT.covers(type(here.first.value))
         for key, column, guide in zip(keys, zip(*rows, strict=True), guides, strict=True):
             place = None if said.place is None else said.place.child(key, column[0].value)
             layers = said.layers or is_output or (type(key) is str and key.endswith(_BY_LAYER))

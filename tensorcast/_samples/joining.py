@@ -21,8 +21,9 @@ from .._batch.subclasses import strip
 from .._batch.walk import extend
 from .cutting import own_rule
 from .layouts import OWN, Entries, Fields, Flat, Layout, Rows
+from .masks import check_padding, fill_for
 from .metadata import refuse_untracked_padding, with_joined_metadata
-from .rows import check_side, equal, join_rows
+from .rows import equal, join_rows
 from ..errors import TensorcastError, call_at
 
 # %% ../../nbs/internals/samples/37_joining.ipynb #ffb25188
@@ -80,17 +81,18 @@ class Joiner:
         return with_joined_metadata(join_rows([*map(strip, values)], dim, fill), values, dim)
 
     def fields(self, layout: Fields, values: list[Any], place: Place | None, fill: Fill) -> Any:
-        kind, own, old, layouts = layout.open(values[0])
-        keys, children = list(own), []
+        kind, names, old, layouts = layout.open(values[0])
+        keys, children = list(names), []
         rows: list[Any] = [reordered(*layout.open(value)[1:3], keys) for value in values[1:]]
         if None in rows:
             raise TensorcastError("the parts have different entries here. Give all the same.")
         columns = zip(old, *rows, strict=True)
         for key, inner, column in zip(keys, layouts, columns, strict=True):
             below = None if place is None else place.child(key, column[0])
-            children.append(call_at(extend((), key), self.visit, inner, list(column), below, fill))
+            own = fill_for(key, below, self.pad, fill)
+            children.append(call_at(extend((), key), self.visit, inner, list(column), below, own))
             if isinstance(inner, Rows) and not inner.dim:
-                check_side(key, column, children[-1], fill)
+                check_padding(key, column, children[-1], below, own.at(below, self.pad))
         if all(a is b for a, b in zip(old, children, strict=True)):
             return values[0]
         result = kind.rebuild(values[0], children)

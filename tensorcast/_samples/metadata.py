@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.foreign import lineage
+from .._base.foreign import META_TENSOR, package_of
 from .._batch.outline import outline
 from .._batch.patterns import Fill
 from tensorcast._batch.subclasses import (
@@ -32,7 +32,7 @@ from ..errors import TensorcastError
 # %% ../../nbs/internals/samples/35_metadata.ipynb #d9cb2078
 @lru_cache(maxsize=1024)
 def is_monai(cls: Any) -> bool:
-    return "monai.MetaTensor" in lineage(cls)
+    return META_TENSOR.covers(cls)
 
 # %% ../../nbs/internals/samples/35_metadata.ipynb #886b7504
 def _is_monai_batch(tensor: Any, dim: int) -> bool:
@@ -71,8 +71,8 @@ def refuse_untracked_padding(parts: Sequence[Any], whole: Any, dim: int, fill: F
 def _may_have_rules(cls: Any) -> bool:
     return not is_monai(cls) and any(
         vars(base).keys() & {"__getitem__", "__torch_function__"}
-        for base, name in zip(cls.__mro__, lineage(cls), strict=True)
-        if not name.startswith(("torch.", "torchvision.", "fastai.", "tensorcast."))
+        for base in cls.__mro__
+        if package_of(base) not in ("torch", "torchvision", "fastai", "tensorcast")
     )
 
 # %% ../../nbs/internals/samples/35_metadata.ipynb #044c5f41
