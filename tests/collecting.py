@@ -149,10 +149,12 @@ def accelerator(**options):
 def skipped_batches_do_not_return_as_padding(rank):
     for count, split in itertools.product((9, 10, 11, 12), (False, True)):
         loader = accelerator(split_batches=split).prepare(DataLoader(range(count), 2 + 2 * split))
-        assert collected(skip_first_batches(loader, 1), list) == list(range(4, count))
+        with pytest.warns(UserWarning, match="row i is not sample i"):
+            assert collected(skip_first_batches(loader, 1), list) == list(range(4, count))
     sampler = DistributedSampler(range(9), shuffle=False)
     loader = skip_first_batches(DataLoader(range(9), 2, sampler=sampler), 1)
-    assert collected(loader, list) == [4, 5, 6, 7, 8]
+    with pytest.warns(UserWarning, match="5 of the dataset's 9 samples"):
+        assert collected(loader, list) == [4, 5, 6, 7, 8]
 
 
 class Counted(IterableDataset):
