@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['TensorcastError', 'TensorcastWarning', 'GuessWarning', 'register_container', 'register_leaf', 'map_tensors',
            'named_tensors', 'to_plain', 'restore_types', 'to_dtype', 'to_device', 'Transfer', 'TypedTensor', 'describe',
-           'diagnose', 'diagnose_loader', 'pack', 'Packed', 'DeviceLoader', 'CachedDataset', 'PooledCollate', 'collate',
-           'BatchSpec', 'batch_size', 'split', 'take', 'concat', 'Collector', 'cast_forward', 'AmpStepper',
-           'DataParallel', 'DistributedDataParallel']
+           'diagnose', 'diagnose_loader', 'pack', 'Packed', 'speed_up', 'DeviceLoader', 'CachedDataset',
+           'PooledCollate', 'collate', 'BatchSpec', 'batch_size', 'split', 'take', 'concat', 'Collector',
+           'cast_forward', 'AmpStepper', 'DataParallel', 'DistributedDataParallel']
 
 # %% ../nbs/internals/99_package.ipynb #b336d215
 from ._base.old_names import restore_old_names
@@ -27,6 +27,7 @@ from .parallel import DataParallel, DistributedDataParallel
 from .pooling import PooledCollate
 from .shards import batch_size, concat, split, take
 from .spec import BatchSpec
+from .speed import speed_up
 from .summary import describe
 from .transfer import Transfer, to_device
 from .tree import map_tensors, named_tensors
@@ -54,6 +55,7 @@ _all_ = [
     diagnose_loader,
     pack,
     Packed,
+    speed_up,
     DeviceLoader,
     CachedDataset,
     PooledCollate,

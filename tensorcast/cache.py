@@ -5,67 +5,92 @@
 # %% auto #0
 __all__ = ['CachedDataset']
 
-# %% ../nbs/api/03_cache.ipynb #c9d216ae
-import os
-from collections.abc import Callable, Sequence
+# %% ../nbs/api/03_cache.ipynb #84773f57
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import wraps
 from multiprocessing.context import get_spawning_popen
+from types import MethodType
 from typing import Any
-from weakref import WeakSet
 
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from ._base.arguments import as_positive
-from ._cache.folders import Folder
-from ._cache.items import ItemCache
-from ._cache.store import summary
+from ._base.foreign import ARROW_DATASET, package_of
+from ._base.randomness import random_state_kept
+from ._cache.items import summary
+from ._cache.options import Options, PathLike
+from ._cache.versions import Served
+from ._pipelines.fetching import DatasetCache
 from .errors import TensorcastError
 
-# %% ../nbs/api/03_cache.ipynb #a2f913ac
-_LIVING: WeakSet[ItemCache] = WeakSet()
-
-if hasattr(os, "register_at_fork"):  # Inside a `Subset`, nothing else looks before workers start
-    os.register_at_fork(before=lambda: [cache.refresh() for cache in [*_LIVING]])
-
 # %% ../nbs/api/03_cache.ipynb #7db736e0
-class CachedDataset(Dataset[Any]):
+class CachedDataset(Served, Dataset[Any]):
     "The items of `dataset`, each fetched once and then read from a cache that all workers share."
+
+    _checked = 0  # How many results of `transform` have been looked at
 
     def __init__(
         self,
-        dataset: Any,  # A map-style dataset that gives the same items in every epoch
+        dataset: Any,  # A map-style dataset. The random steps of its `Compose` run on each fetch
         transform: Callable[[Any], Any] | None = None,  # Gets a copy of the whole item each time
         *,
         max_bytes: float | None = None,  # By default, half the free disk or memory
         name: str | None = None,  # Ranks of a job on one machine share the cache of this name
+        folder: PathLike | None = None,  # Keep the items here for later runs
+        version: str | int | None = None,  # You vouch that the items are the same while this is
+        exact: bool = True,  # `False` resizes images three times as fast, with other rounding
     ) -> None:
         if transform is not None and not callable(transform):
             raise TensorcastError(
                 f"`transform` must be a function of one item, not {transform!r:.60}. Join several "
                 "with `Compose`."
             )
-        if name is not None and not isinstance(name, str):
-            raise TensorcastError(f'`name` must be a string such as "train", not {name!r:.60}.')
-        self.transform, self._name = transform, name
-        self._max_bytes = None if max_bytes is None else as_positive("max_bytes", max_bytes)
+        options = Options.checked(max_bytes, name, folder, version, exact)
+        vars(self).update({f"_{key}": value for key, value in options._asdict().items()})
+        self.transform = transform
         self.dataset = dataset
 
+    def clear(self) -> None:
+        "Empty the cache, so that every item is fetched again."
+        self._cache.clear()
+
     def __len__(self) -> int:
-        return self._cache.count()
+        return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        (item,) = self._cache.items([index])
-        return item if self.transform is None else self.transform(item)
+        if isinstance(index, str) and ARROW_DATASET.covers(type(self.dataset)):
+            return self.dataset[index]  # A column, and not an item
+        return self._cache.batch([index], self.transform and self._transformed, False)[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         if type(self).__getitem__ is not CachedDataset.__getitem__:
             return [self[index] for index in indices]
-        items = self._cache.items(indices)
-        return list(items) if self.transform is None else [self.transform(item) for item in items]
+        items: list[Any] = self._cache.batch(indices, self.transform and self._transformed)
+        return items
+
+    def _transformed(self, item: Any) -> Any:
+        transform: Any = self.transform
+        if self._checked > 3 or package_of(type(transform)) not in ("torchvision", "timm"):
+            return transform(item)
+        result = _checking_labels(transform, item, self._cache.notes)
+        self._checked += 1
+        return result
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        "That of a Hugging Face dataset whose items it gives unchanged. The Trainer asks."
+        cls = type(vars(self).get("dataset"))
+        return cls if ARROW_DATASET.covers(cls) and self.transform is None else type(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "dataset":
+        if name.startswith("__") or name in _OURS or "dataset" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.dataset, name)
+        value = getattr(self.dataset, name)
+        keeps = self.transform is not None or ARROW_DATASET.covers(type(self.dataset))
+        if keeps and isinstance(value, MethodType):
+            return wraps(value)(lambda *args, **kwargs: _rewrapped(self, value(*args, **kwargs)))
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "dataset":
@@ -74,24 +99,90 @@ class CachedDataset(Dataset[Any]):
                     f"only a map-style dataset can be cached, since items are stored by index, "
                     f"and a {type(value).__name__} is not one. Give it `__getitem__` and `__len__`."
                 )
-            self._cache = ItemCache(value, Folder(self._name, self._max_bytes))
-            _LIVING.add(self._cache)
-        ours = name in ("dataset", "transform", *vars(self)) or hasattr(type(self), name)
-        if not ours and hasattr(self, name):
-            setattr(self.dataset, name, value)
+            options = _options_of(self)
+            self._cache = DatasetCache(
+                value, options.make_folder(), options.label, options.exact, True
+            )
+        dataset = vars(self).get("dataset")
+        ours = name in (*_OURS, *vars(self)) or hasattr(type(self), name)
+        # A subclass's new attributes are its own, unless `worker_init_fn` sets them.
+        plain = type(self) is CachedDataset or get_worker_info() is not None
+        known = dataset is not None and hasattr(dataset, name)
+        if not ours and (known or (plain and hasattr(dataset, "__dict__"))):
+            setattr(dataset, name, value)
         else:
             super().__setattr__(name, value)
 
+    def __reduce_ex__(
+        self, protocol: Any
+    ) -> tuple[Any, ...]:  # The default would trust `__class__`
+        return object.__new__, (type(self),), self.__getstate__()
+
     def __getstate__(self) -> dict[str, Any]:
         shared = get_spawning_popen() is not None  # A new worker or rank uses the same cache
-        return {name: value for name, value in vars(self).items() if shared or name != "_cache"}
+        state = {name: value for name, value in vars(self).items() if name != "_checked"}
+        return state | ({"_cache": self._cache} if shared else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_cache" not in state:
+        if "_cache" in state:
+            self._cache = vars(self).pop("_cache")
+        else:
             self.dataset = state["dataset"]
-        _LIVING.add(self._cache)
 
     def __repr__(self) -> str:
-        self._cache.refresh()
-        return f"CachedDataset({type(self.dataset).__name__}, {summary([self._cache.store])})"
+        return f"CachedDataset({type(self.dataset).__name__}, {summary([self._cache])})"
+
+# %% ../nbs/api/03_cache.ipynb #033e1238
+_OURS = ("dataset", "transform", "_cache")
+
+
+def _options_of(cached: CachedDataset) -> Options:
+    "The pickles of release 0.2.0 have only the first two."
+    return Options(
+        *(vars(cached).get(f"_{key}", value) for key, value in Options()._asdict().items())
+    )
+
+# %% ../nbs/api/03_cache.ipynb #aca9912d
+def _rewrapped(cached: CachedDataset, result: Any) -> Any:
+    "What a method of the dataset gave, with the transform and a cache around each dataset in it."
+    cls = type(cached.dataset)
+    if result is cached.dataset:
+        return cached
+    if isinstance(result, cls) and cls not in (list, tuple, dict):
+        options = _options_of(cached)._replace(version=None)  # It was the whole dataset's
+        return CachedDataset(result, cached.transform, **options._asdict())
+    several = isinstance(result, dict | list | tuple) and len(result) < 100
+    entries = (result.values() if isinstance(result, dict) else result) if several else ()
+    if entries and all(isinstance(each, cls) for each in entries):
+        wrapped = [_rewrapped(cached, each) for each in entries]
+        return type(result)(
+            zip(result, wrapped, strict=True) if isinstance(result, dict) else wrapped
+        )
+    return result
+
+# %% ../nbs/api/03_cache.ipynb #b9280517
+_WHOLE_ITEM = """`transform` gets the whole item, and this one {}. For a pipeline of the image alone, \
+leave it in the dataset, and write `CachedDataset(dataset)` or `speed_up(loader)`."""
+
+
+def _checking_labels(transform: Any, item: Any, notes: Any) -> Any:
+    "`transform(item)`, for one of torchvision's or timm's."
+    fields = [*item.values()] if isinstance(item, Mapping) else item
+    if not isinstance(fields, list | tuple) or len(fields) < 2:
+        return transform(item)
+    try:
+        result = transform(item)
+    except Exception as error:
+        for field in fields:
+            with suppress(Exception), random_state_kept():
+                transform(copy.deepcopy(field))
+                break
+        else:
+            raise
+        raise TensorcastError(_WHOLE_ITEM.format("fails on it, though not on its image")) from error
+    after = [*result.values()] if isinstance(result, Mapping) else result
+    for old, new in zip(fields, after if isinstance(after, list | tuple) else (), strict=False):
+        if getattr(old, "ndim", 2) < 2 and getattr(new, "ndim", 0) > 1:
+            notes.leave("labels", _WHOLE_ITEM.format("has turned a label into an image"))
+    return result

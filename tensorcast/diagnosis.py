@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from ._base.arguments import as_positive, binds
 from ._base.foreign import LEARNER
 from ._base.randomness import random_state_kept
 from ._batch.subclasses import holds_coordinates, is_decorated, on_data
-from ._diagnosis.timing import keep_attributes
+from ._diagnosis.timing import finished_on_device
 from .cast import to_plain
 from .errors import TensorcastError
 from .loader_diagnosis import Finding, LoaderDiagnosis, examine_loader, show_findings
@@ -127,6 +128,21 @@ class Diagnosis:
             lines.append("Every parameter got a gradient: DDP needs no find_unused_parameters.")
         return "\n".join(lines)
 
+# %% ../nbs/api/17_diagnosis.ipynb #b85e78e6
+def _refill(container: Any, saved: Any) -> None:
+    now, then = ([*x, *x.values()] if isinstance(x, dict) else x for x in (container, saved))
+    if len(now) != len(then) or any(map(is_not, now, then)):
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(saved)
+
+# %% ../nbs/api/17_diagnosis.ipynb #5bc86e42
+def _keep_attributes(stack: ExitStack, owner: Any) -> None:
+    "Have `stack` put back the attributes, and refill lists, dicts and sets, which others may hold."
+    attributes = getattr(owner, "__dict__", {})
+    for value in (attributes, *attributes.values()):
+        if isinstance(value, list | dict | set):
+            stack.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+
 # %% ../nbs/api/17_diagnosis.ipynb #e230b4d3
 def _restore_data(tensor: Tensor, data: Tensor, saved: Tensor) -> None:
     # An expanded buffer cannot be written to, and has no need to be.
@@ -145,7 +161,7 @@ def preserved(*parts: Any) -> Iterator[None]:
         raise TensorcastError("the model has lazy parameters. Run one batch through it first.")
     with ExitStack() as stack:
         for module in {module for model in models for module in model.modules()}:
-            keep_attributes(stack, module)
+            _keep_attributes(stack, module)
         for tensor in tensors:
             if tensor.is_leaf:
                 stack.callback(setattr, tensor, "grad", tensor.grad)
@@ -338,9 +354,10 @@ def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
         output = model(*batch[:inputs])
         return learn.loss_func(output[0] if "rnn" in callbacks else output, *batch[inputs:])
 
-    loader, run = examine_loader(learn.dls.train, seconds, "cache_items" in callbacks)
+    cache = getattr(getattr(callbacks.get("cache_items"), "_caches", None), "options", None)
+    loader, run = examine_loader(learn.dls.train, seconds, cache, with_batch=True)
     with preserved(learn.loss_func), ExitStack() as stack:
-        batch = run.batch
+        batch = finished_on_device(learn.dls.train, run.batch)
         if (first := next(model.parameters(), None)) is not None:  # Move both, as `fit` does
             stack.callback(model.to, first.device)
             device = getattr(learn.dls, "device", None) or first.device

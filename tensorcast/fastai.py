@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from ._base.arguments import DeviceLike, as_positive
+from ._base.arguments import DeviceLike
 from ._batch.outline import Node, outline
 from ._batch.walk import Path, extend
 from ._cache.folders import Folder
-from ._cache.store import summary
+from ._cache.items import summary
+from ._cache.options import Options, PathLike
 from ._convert.hooks import BEFORE, Steps, settled
 from ._convert.second_move import stop_second_move
 from ._frameworks.fastai import DistributedView
@@ -43,24 +44,46 @@ class CacheItems(Callback):  # type: ignore[misc]
     def __init__(
         self,
         max_bytes: float | None = None,  # For all loaders. By default, half the free disk or memory
+        *,
+        folder: PathLike | None = None,  # Keep the items here for later runs
+        version: str | int | None = None,  # You vouch that the items are the same while this is
+        exact: bool = True,  # `False` resizes images three times as fast, with other rounding
     ) -> None:
-        self.max_bytes = None if max_bytes is None else as_positive("max_bytes", max_bytes)
-        self._caches = _Caches(self.max_bytes)
+        options = Options.checked(max_bytes, None, folder, version, exact)
+        self.max_bytes, self._caches = options.max_bytes, _Caches(options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learn" and self.learn is not None:
             self.learn.__dict__.pop("all_batches", None)
+        for other in value.cbs if name == "learn" and value is not None else ():
+            if isinstance(other, CacheItems) and other is not self:  # One cache serves both
+                if other._caches.options == self._caches.options:
+                    self._caches = other._caches
+                other._caches, other.max_bytes = self._caches, self.max_bytes
         self.__dict__[name] = value
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_caches"}
+        state = {name: value for name, value in vars(self).items() if name != "_caches"}
+        return state | {"_options": self._caches.options._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _caches=_Caches(state["max_bytes"]))
+        self.__dict__.update(state)
+        options = self.__dict__.pop("_options", {"max_bytes": state["max_bytes"]})
+        self.__dict__["_caches"] = _Caches(Options(**options))
 
     def __repr__(self) -> str:
-        stores = [each.cache.store for each in self._caches.pipelines.values() if each]
-        return f"CacheItems({summary(stores)})"
+        return f"CacheItems({summary(self._caches.in_use())})"
+
+    def clear(self) -> None:
+        "Empty the caches of the Learner's loaders, so that every item is fetched again."
+        loaders = self._loaders() if self.learn is not None else []
+        for loader in loaders:
+            self._caches.pipeline(loader, loaders)
+        for each in self._caches.in_use():
+            each.clear()
+
+    def _loaders(self) -> list[Any]:
+        return [layers(each)[-1].loader for each in getattr(self.learn.dls, "loaders", ())]
 
     def before_epoch(self) -> None:
         "Take over the learner's loop over batches."
@@ -69,9 +92,7 @@ class CacheItems(Callback):  # type: ignore[misc]
     def all_batches(self) -> None:
         "Run that loop. Only while it runs does the loader read from the cache."
         learn, loader = self.learn, layers(self.learn.dl)[-1].loader
-        loaders = [layers(each)[-1].loader for each in getattr(learn.dls, "loaders", ())]
-        if pipeline := self.run and self._caches.pipeline(loader, loaders):
-            pipeline.cache.count()  # It starts the epoch's checks
+        if pipeline := self.run and self._caches.pipeline(loader, self._loaders()):
             pipeline.loader, loader.create_batches = loader, pipeline.create_batches
         try:
             type(learn).all_batches(learn)
@@ -251,37 +272,36 @@ def _identity(loader: Any) -> tuple[int, ...]:
 
 # %% ../nbs/api/21_fastai.ipynb #cee5ea40
 class _Caches:
-    "A pipeline for each loader and split. It is None where nothing can be cached."
+    "A pipeline for each loader and split."
 
-    def __init__(self, max_bytes: float | None) -> None:
-        self.max_bytes, self.made = max_bytes, 0
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.folder: Folder | None = None
-        self.pipelines: dict[tuple[Any, Any], CachedPipeline | None] = {}
+        self.pipelines: dict[tuple[Any, Any], CachedPipeline] = {}
         self.said: set[type] = set()
 
+    def in_use(self) -> list[Any]:
+        return [*self.pipelines.values()]
+
     def pipeline(self, loader: Any, loaders: list[Any]) -> CachedPipeline | None:
-        wanted = {*map(_identity, loaders)}
-        for key in [key for key in self.pipelines if key[0] not in wanted]:
-            self._drop(key)
+        wanted, options = {*map(_identity, loaders)}, self.options
+        self.pipelines = {key: each for key, each in self.pipelines.items() if key[0] in wanted}
         if _identity(loader) not in wanted:  # A test loader is used once
             return None
         key = _identity(loader), getattr(getattr(loader, "dataset", None), "split_idx", None)
         try:
             check_loader(loader)
-            if (known := self.pipelines.get(key)) and known.cache.refresh():
-                self._drop(key)  # A step may have become random
             if key not in self.pipelines:
-                self.pipelines[key], self.made = None, self.made + 1
                 name = "CacheItems" if num_distrib() else None
-                self.folder = self.folder or Folder(name, self.max_bytes)
-                self.pipelines[key] = CachedPipeline(loader, key[1], self.folder, str(self.made))
+                self.folder = self.folder or options._replace(name=name).make_folder()
+                self.pipelines[key] = CachedPipeline(
+                    loader, key[1], self.folder, options.label, options.exact
+                )
+                first = next(iter(self.pipelines.values()))
+                self.pipelines[key].notes.said = first.notes.said  # Each kind is said once for all
         except TensorcastError as error:
             if type(loader) not in self.said:
                 self.said.add(type(loader))
                 warn(f"CacheItems leaves this {type(loader).__name__} alone: {error}")
             return None
         return self.pipelines[key]
-
-    def _drop(self, key: Any) -> None:
-        if pipeline := self.pipelines.pop(key):
-            pipeline.cache.store.discard()

@@ -5,48 +5,31 @@
 # %% auto #0
 __all__ = ['diagnose_loader', 'Finding', 'LoaderDiagnosis']
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #186d01a6
-import copy
-import os
+# %% ../nbs/api/04_loader_diagnosis.ipynb #49bd2373
+import html
 import textwrap
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from time import perf_counter
+from time import monotonic
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import default_collate
-
 from ._base.arguments import as_positive
-from ._base.randomness import random_state_kept
-from ._cache.changes import Watch
-from ._cache.folders import Folder
-from tensorcast._diagnosis.timing import (
-    Run,
-    Setup,
-    from_fastai,
-    from_torch,
-    keep_state,
-    run,
-    warmed,
-)
+from ._cache.digests import Digest
+from ._diagnosis.remedies import Measured, Remedy, as_given, path_of, remedies_for, tried
+from ._diagnosis.timing import Run
+from ._diagnosis.trials import in_child
 from ._frameworks.fastai import FastaiView
 from ._frameworks.loaders import TorchView
-from ._frameworks.views import DeviceLoaderView, layers, producer
-from ._pipelines.fastai import CachedPipeline, check_loader
-from .cache import CachedDataset
+from ._frameworks.views import producer
 from .errors import TensorcastError
-from .pooling import PooledCollate
 from .summary import show_bytes
-from .tree import named_tensors
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #f8bcd835
 def diagnose_loader(
-    loader: Any,  # A torch DataLoader or a subclass, a `DeviceLoader`, or fastai's loader
+    loader: Any,  # torch's or fastai's DataLoader, or a `DeviceLoader` or timm's `PrefetchLoader`
     *,
-    seconds: float = 10.0,  # About how long to spend. It needs two batches from each worker
+    seconds: float = 10.0,  # How long to spend. It takes longer only to get two batches
 ) -> "LoaderDiagnosis":
     "Time `loader`, and report where a batch's time goes and what would help."
     return examine_loader(loader, as_positive("seconds", seconds, or_zero=True))[0]
@@ -57,7 +40,7 @@ class Finding(NamedTuple):
 
     kind: str  # One of those below, or `diagnose`'s: "subclass", "device", "dtype" or "unused"
     message: str  # What was found
-    fix: str  # A line of code
+    fix: str  # A line of code. It is empty if the remedy is yours to write
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #43695c0e
 @dataclass(repr=False)
@@ -71,141 +54,202 @@ class LoaderDiagnosis:
     batches: int | None  # In an epoch, if the loader has a length
     findings: list[Finding] = field(default_factory=list)  # The largest gain first
     gains: dict[str, float] = field(default_factory=dict)  # By each finding's `kind`
+    steps: tuple[
+        tuple[str, float, str], ...
+    ] = ()  # Each one's name, time, and "cached", "fused" or "random"
+    untried: tuple[str, ...] = ()  # The kinds of remedy for which there was no time
+
+    def _rows(self) -> list[tuple[str, float, str]]:
+        names = {"handing over": "sending"}
+        parts = [(names.get(name, name), seconds, "") for name, seconds in self.parts.items()]
+        return [*(self.steps or parts[:1]), *parts[1:]]
+
+    def _pace(self) -> str:
+        starting = f" Starting them takes {self.starting * 1e3:.0f} ms." * bool(self.workers)
+        return f"With num_workers={self.workers}, a batch comes every {self.per_batch * 1e3:.1f} ms.{starting}"
+
+    def _verdict(self) -> list[str]:
+        if self.untried:
+            return [f"There was no time to try: {', '.join(self.untried)}. Give it more `seconds`."]
+        return (
+            []
+            if any(each.fix for each in self.findings)
+            else ["Nothing here will help: no remedy makes this loader noticeably faster."]
+        )
 
     def __repr__(self) -> str:
-        total = sum(self.parts.values())
+        total, width = sum(self.parts.values()), max(len(row[0]) for row in self._rows())
         lines = [f"One batch takes {total * 1e3:.1f} ms:"]
-        lines += [f"  {k:<17}{x * 1e3:8.1f} ms {x / total:5.0%}" for k, x in self.parts.items()]
-        pace = f"a batch comes every {self.per_batch * 1e3:.1f} ms"
-        lines.append(f"With num_workers={self.workers}, {pace}.")
-        if self.workers:
-            lines.append(f"Starting workers takes {self.starting * 1e3:.0f} ms.")
-        nothing = ["", "Nothing here will help: no remedy makes this loader noticeably faster."]
-        return "\n".join(lines + (show_findings(self.findings) or nothing))
+        lines += [
+            f"  {name:<{width}}{x * 1e3:8.1f} ms {x / total:5.0%}  {role}".rstrip()
+            for name, x, role in self._rows()
+        ]
+        verdict = [line for text in self._verdict() for line in ("", text)]
+        return "\n".join([*lines, self._pace(), *show_findings(self.findings), *verdict])
+
+    def _repr_html_(self) -> str:
+        total, longest = sum(self.parts.values()), max(row[1] for row in self._rows())
+        bars = "".join(
+            f"<div>{html.escape(name)}: {x * 1e3:.1f} ms{f' ({role})' * bool(role)}</div>"
+            f'<div style="width:{x / longest:.1%};min-width:1px;height:.6em;margin-bottom:.3em;'
+            f'background:{_COLOURS.get(role, "#999")}"></div>'
+            for name, x, role in self._rows()
+        )
+        findings = "".join(
+            f"<li>{html.escape(message)}"
+            + f'<pre style="white-space:pre-wrap">{html.escape(fix)}</pre>' * bool(fix)
+            + "</li>"
+            for _, message, fix in self.findings
+        )
+        return (
+            f'<div style="max-width:44em"><p>One batch takes {total * 1e3:.1f} ms:</p>{bars}<p>{self._pace()}</p>'
+            f"<ul>{findings}</ul>{''.join(f'<p>{text}</p>' for text in self._verdict())}</div>"
+        )
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #c218cca9
+_COLOURS = {"cached": "#3182bd", "fused": "#31a354", "random": "#e6550d"}
+
+
 def show_findings(findings: list[Finding]) -> list[str]:
     fill = partial(textwrap.fill, width=88, initial_indent="- ", subsequent_indent="  ")
-    return [line for x in findings for line in ("", fill(x.message), f"  Fix: {x.fix}")]
+    return [
+        line for x in findings for line in ("", fill(x.message), *[f"  Fix: {x.fix}"] * bool(x.fix))
+    ]
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #3d25d478
-def _setup_of(loader: Any, stack: ExitStack) -> Setup:
-    "The parts of `loader`. `stack` will put back its dataset's state, and all generators."
-    wrapped = any(isinstance(layer, DeviceLoaderView) for layer in layers(loader))
+# %% ../nbs/api/04_loader_diagnosis.ipynb #b7b6faa3
+def _check(loader: Any) -> None:
     view = producer(loader)
-    loader, fastai = view.loader, isinstance(view, FastaiView)
-    if not (fastai or isinstance(view, TorchView)):
+    if not isinstance(view, TorchView | FastaiView):
         raise TensorcastError(
-            f"`loader` must be torch's or fastai's DataLoader, not a {type(loader).__name__}. Wrap "
-            "a dataset in a DataLoader, and of fastai's DataLoaders pass `dls.train`."
+            f"`loader` must be torch's or fastai's DataLoader, not a {type(view.loader).__name__}. "
+            "Wrap a dataset in a DataLoader, and of fastai's DataLoaders pass `dls.train`."
         )
-    stack.enter_context(random_state_kept([torch.device((fastai and loader.device) or "cpu")]))
-    keep_state(stack, loader.dataset, loader if fastai else loader.collate_fn)
-    setup = from_torch(view) if isinstance(view, TorchView) else from_fastai(loader)
-    parts = Watch([loader.dataset, None if fastai else setup.collate]).values.values()
-    if setup.indices is None and any(isinstance(part, Iterator) for part in parts):
+    is_stream = view.is_stream if isinstance(view, TorchView) else not view.loader.indexed
+    shared = {"multiprocessing.queues", "multiprocessing.connection", "socket"}
+    if is_stream and shared & Digest(view.loader.dataset, {}, set()).handles:
         raise TensorcastError(
-            f"this {type(loader.dataset).__name__} can be read only once, so timing would use it "
-            "up. Have its `__iter__` open the source anew each time."
+            f"this {type(view.loader.dataset).__name__} reads from another process, and only once, "
+            "so timing would use it up. Have its `__iter__` open the source anew each time."
         )
-    setup.cached = any(isinstance(part, CachedDataset) for part in parts)
-    if any(isinstance(x, PooledCollate) for x in parts) or (wrapped and view.is_stock):
-        setup.wrap = PooledCollate
-    with suppress(TypeError):
-        setup.length = len(loader)
-    return setup
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #cd5f512b
-def _with_cache(setup: Setup) -> Setup:
-    if not setup.after:
-        return replace(setup, dataset=CachedDataset(setup.dataset), cached=True)
-    check_loader(loader := copy.copy(setup.dataset.loader))
-    split = getattr(loader.dataset, "split_idx", None)
-    loader.do_item = partial(CachedPipeline(loader, split, Folder(None, None), "").do_item, loader)
-    return replace(from_fastai(loader), length=setup.length, cached=True)
+# %% ../nbs/api/04_loader_diagnosis.ipynb #7e3480fd
+def _steps(given: Measured, caches: bool) -> tuple[tuple[str, float, str], ...]:
+    "The steps, which were timed apart, as shares of the time of fetching."
+    fetching, steps = given.run.parts[0], given.found.steps
+    if not steps:
+        return ()
+    if given.cached:  # Only the others still run as they were timed
+        steps = [step for step in steps if step[2] not in ("cached", "fused")]
+        rest = "the cache and fused steps", max(fetching - sum(x for _, x, _ in steps), 0), ""
+    else:
+        rest = "reading and decoding", given.found.reading, "cached"
+    scale = fetching / (rest[1] + sum(x for _, x, _ in steps))
+    return tuple(
+        (name, x * scale, "" if role == "cached" and not caches else role)
+        for name, x, role in [rest, *steps]
+    )
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #3a5fafa4
-def _remedies(given: Run) -> Iterator[tuple[Finding, Run, Any]]:
-    "Each remedy that the loader lacks, the best that it could do, and its change to a `Setup`."
-    setup, sending, fastai = given.setup, sum(given.parts[1:3]), bool(given.setup.after)
-    tensors = [x for _, x in named_tensors(given.batch) if x.layout is torch.strided]
-    size = sum(x.nbytes for x in tensors)
-    if setup.indices is not None and not setup.cached:
-        text = "Every epoch fetches the same items. If they fit, a cache gains from the second on."
-        fix = "from tensorcast.fastai import CacheItems; learn.add_cb(CacheItems())"
-        if not fastai:
-            text += f" Their tensors take {show_bytes(size * (setup.length or 1))}."
-            text += " Anything random must move to its `transform`."
-            fix = "from tensorcast import CachedDataset; dataset = CachedDataset(dataset)"
-        yield Finding("cache", text, fix), given.without(given.parts[0]), _with_cache
-    if setup.indices is not None or setup.workers > 1:  # Each worker might repeat a stream
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        count = min(cores or 1, max(8, 2 * setup.workers), setup.length or 8)
-        fix = f"{'block.dataloaders' if fastai else 'DataLoader'}(..., num_workers={count})"
-        best = given.without(sum(given.parts[:3]) * (1 - max(setup.workers, 1) / count))
-        text = f"There are cores for {count} workers."
-        yield Finding("workers", text, fix), best, partial(replace, workers=count)
-    if fastai:  # Its batches are small, and its workers are its own
-        return
-    if setup.workers and not setup.wrap:
-        call = f"PooledCollate({'' if setup.collate is default_collate else 'loader.collate_fn'})"
-        text = "Each batch is sent in new shared memory, which a pool would reuse."
-        fix = f"from tensorcast import PooledCollate; DataLoader(..., collate_fn={call})"
-        yield (
-            Finding("pool", text, fix),
-            given.without(sending),
-            partial(replace, wrap=PooledCollate),
-        )
-    if setup.workers and not setup.persistent:
-        text = "Persistent workers do not start in every epoch, but miss changes to the dataset."
-        fix = "DataLoader(..., persistent_workers=True)"
-        yield Finding("persistent", text, fix), given._replace(start=0), None
-    images = [x for x in tensors if x.ndim > 2 and x.shape[-3] in (1, 3) and min(x.shape[-2:]) > 15]
-    if spare := sum(x.nbytes - x.numel() for x in images if x.is_floating_point()):
-        text = (
-            "The images travel as floats. If they have 8 bits, keep them uint8 in the dataset, and "
-            "convert and normalise on the device. The gain counts only the smaller batches."
-        )
-        fix = "images = images.to(device) / 255"
-        yield Finding("uint8", text, fix), given.without(sending * spare / size), None
+# %% ../nbs/api/04_loader_diagnosis.ipynb #2a7d6b5c
+def _about_size(measured: Measured, items: int) -> str:
+    if measured.nbytes == float("inf"):
+        return "There is no room for any item."
+    size = f"The cache takes {show_bytes(int(measured.nbytes))} for the whole dataset"
+    if measured.fitting == 1:
+        return f"{size}, which fits."
+    large = " The files are large: put a `Resize` first in the pipeline, which changes the pixels."
+    return f"{size}, and there is room for {measured.fitting:.0%} of it." + large * (
+        measured.nbytes > 1e6 * items
+    )
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #82f0b75f
-def _report_on(given: Run, seconds: float, end: float) -> LoaderDiagnosis:
-    "A remedy is tried, for `seconds`, if its bound gains enough and it can be done by `end`."
-    setup, before = given.setup, given.average()
-    names = ["fetching", "collating", "handing over"] + ["batch transforms"] * bool(setup.after)
-    parts = dict(zip(names, given.parts, strict=False))
-    report = LoaderDiagnosis(parts, given.start, given.each, setup.workers, setup.length)
-    enough = min(before / 1.2, before - 0.001)
-    for (kind, message, fix), best, change in _remedies(given):
-        after, known = best.average(), "At most"
-        try:
-            changed = change(setup) if change and after < enough else None
-            if changed and perf_counter() + given.start + 4 * sum(given.parts) < end:
-                changed = warmed(changed, seconds) if kind == "cache" else changed
-                after, known = run(changed, seconds).average(), "Measured:"
-        except Exception as error:  # It cannot be stored, or cannot run in a worker
-            reason = str(error).strip().rpartition("\n")[2]
-            if kind != "cache" or setup.after or "random" not in reason:
-                continue  # But a random dataset can be cached in part
-        if after < enough:
-            report.gains[kind] = gain = before / after
-            report.findings.append(Finding(kind, f"{message} {known} {gain:.1f}× as fast.", fix))
-    report.findings.sort(key=lambda finding: -report.gains[finding.kind])
-    return report
+# %% ../nbs/api/04_loader_diagnosis.ipynb #4f0a7d17
+def _add(report: LoaderDiagnosis, kind: str, message: str, line: str = "", gain: float = 1) -> None:
+    report.gains[kind] = gain
+    report.findings.append(
+        Finding(kind, f"Measured: {gain:.1f}× as fast. " * bool(line) + message, line)
+    )
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #c8054b84
+# %% ../nbs/api/04_loader_diagnosis.ipynb #cda5cb03
+def _gain(before: Run, after: Run) -> float:
+    "It is 0 unless it is at least 1.2, and a millisecond for each batch."
+    old, new = before.average(), after.average()
+    return old / new if new < min(old / 1.2, old - 0.001) else 0
+
+# %% ../nbs/api/04_loader_diagnosis.ipynb #aaa2c2d3
 def examine_loader(
-    loader: Any, seconds: float, cache_items: bool = False
+    loader: Any, seconds: float, cache_items: Any = None, with_batch: bool = False
 ) -> tuple[LoaderDiagnosis, Run]:
-    "The report, and the run that it rests on. There can be seven runs."
-    end, seconds = perf_counter() + seconds, seconds / 7
-    with ExitStack() as stack:
-        setup = _setup_of(loader, stack)
-        with suppress(TensorcastError):  # The callback would leave this loader alone
-            setup = _with_cache(setup) if cache_items and setup.after else setup
-        given = run(setup := warmed(setup, seconds) if setup.cached else setup, seconds)
-        if setup.workers:  # The parts can be told apart only one batch at a time
-            alone = replace(setup, workers=1, options=setup.options | {"prefetch_factor": 1})
-            given = given._replace(parts=run(alone, seconds).parts)
-        return _report_on(given, seconds, end), given
+    "The report, and the run that it rests on. `cache_items` are the options of a Learner's callback."
+    _check(loader)
+    end, view = monotonic() + seconds, producer(loader)
+    trial = partial(as_given, loader, seconds / 5, cache_items, with_batch)
+    if (given := in_child(trial, max(seconds / 2, 1), grace=10 + seconds / 2)) is None:
+        raise TensorcastError(
+            "the loader gave no two batches in time. If they are that slow, give it more "
+            "`seconds`. It is timed in a forked process, as a worker is, where a dataset that "
+            "waits for threads or a GPU of its own gets no answer: start those in its first fetch."
+        )
+    run, items, caches = (
+        given.run,
+        len(view.dataset) if given.run.length and hasattr(view.dataset, "__len__") else 0,
+        True,
+    )
+    names = ["fetching", "collating", "handing over"] + ["batch transforms"] * isinstance(
+        view, FastaiView
+    )
+    report = LoaderDiagnosis(
+        dict(zip(names, run.parts, strict=False)), run.start, run.each, run.workers, run.length
+    )
+    remedies: list[Remedy] = [*remedies_for(loader, given)] * (run.average() > 0.0012)
+    for number, remedy in enumerate(remedies):
+        left, found = end - monotonic(), None
+        share = max(left / (len(remedies) - number) / 2 - 2 * run.start, 0)
+        with suppress(Exception):  # A remedy that fails is none
+            if left <= 0 or not (
+                found := in_child(partial(tried, loader, remedy, share, cache_items), left)
+            ):
+                report.untried += (remedy.kind,)
+        kind, message = remedy.kind, remedy.message
+        if found and kind == "cache" and not given.cached:
+            kind = "cache" if (caches := found.cached) else "pool" if run.workers else "fuse"
+            message += f" {_about_size(found, items)} It gains from the second epoch on." * caches
+        if found and (gain := _gain(run, found.run)):
+            if kind != "resize" or gain > 1.1 * report.gains.get("cache", 1):
+                _add(
+                    report,
+                    "pool" if kind == "cache" and given.cached else kind,
+                    message,
+                    remedy.line,
+                    gain,
+                )
+        elif found and kind == "cache" and found.fitting < 1 and not given.cached:
+            _add(report, "full", f"A cache would not help. {_about_size(found, items)}")
+    if isinstance(view, TorchView) and (gain := _gain(run, run._replace(persistent=True))):
+        text = "Persistent workers start only once. They miss later changes to the dataset, and after the first epoch their random draws differ."
+        _add(
+            report,
+            "persistent",
+            text,
+            f'vars({path_of(loader)})["persistent_workers"] = True',
+            gain,
+        )
+    report.steps = _steps(given, caches)
+    if given.fitting < 1:
+        _add(
+            report,
+            "full",
+            f"The cache is too small. {_about_size(given, items)} Raise `max_bytes`.",
+        )
+    slow = [
+        step
+        for step in report.steps
+        if step[2] == "random" and step[1] > max(0.001, sum(run.parts) / 3)
+    ]
+    for name, seconds, _ in sorted(slow, key=lambda step: -step[1])[:1]:
+        share = seconds / sum(run.parts)
+        _add(
+            report,
+            "random",
+            f"{name} takes {share:.0%} of a batch's time. It is random, so no cache can keep it. Make it cheaper, give it a smaller image, or run it on the batch, on the device.",
+        )
+    report.findings.sort(key=lambda finding: -report.gains[finding.kind])
+    return report, run

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['COORDINATE_TENSOR', 'ANNOTATION', 'PICTURE', 'META_TENSOR', 'MODEL_OUTPUT', 'LEARNER', 'FSDP', 'FSDP2',
            'PREPARED_BY_ACCELERATE', 'PREPARED_BY_FABRIC', 'FULL_PRECISION', 'DATA_HOOKS', 'SPAWNING_LAUNCHER', 'TABLE',
-           'NUMPY_GENERATOR', 'package_of', 'lineage', 'Foreign', 'is_array', 'is_sharded']
+           'ARROW_DATASET', 'ALBUMENTATIONS_COMPOSE', 'DISPATCHER', 'NUMPY_GENERATOR', 'package_of', 'lineage',
+           'Foreign', 'is_array', 'is_image', 'is_sharded']
 
 # %% ../../nbs/internals/base/01_foreign.ipynb #3422e15e
 import sys
@@ -58,13 +59,20 @@ PREPARED_BY_FABRIC = Foreign("lightning._FabricModule lightning._FabricOptimizer
 FULL_PRECISION = Foreign("lightning.Precision")
 DATA_HOOKS = Foreign("lightning.DataHooks")
 SPAWNING_LAUNCHER = Foreign("lightning._MultiProcessingLauncher")
-TABLE = Foreign("pandas.NDFrame")
+TABLE = Foreign("pandas.DataFrame")
+ARROW_DATASET = Foreign("datasets.Dataset")
+ALBUMENTATIONS_COMPOSE = Foreign("albumentations.Compose")
+DISPATCHER = Foreign("plum.Function")
 NUMPY_GENERATOR = Foreign("numpy.Generator numpy.RandomState")
 
 # %% ../../nbs/internals/base/01_foreign.ipynb #6af0f4b7
 def is_array(value: Any) -> bool:
     "Whether `value` is a NumPy array. Nothing can be one before NumPy has been imported."
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+# %% ../../nbs/internals/base/01_foreign.ipynb #15c61bb7
+def is_image(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 # %% ../../nbs/internals/base/01_foreign.ipynb #8f3a334f
 def is_sharded(tensor: Tensor) -> bool:

@@ -6,10 +6,11 @@
 __all__ = ['Function', 'subclasses_off', 'call_plainly', 'as_subclass', 'use_count', 'IS_PARAMETER', 'IS_BUFFER', 'TORCH_MARKS',
            'slice_storage', 'ITERATOR', 'PROGRESS', 'pin_as_stock', 'multiply_all', 'copy_all', 'GROWTH_TRACKER',
            'private', 'serves', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock', 'kept_iterator',
-           'watch_iterator', 'collating_for', 'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with',
-           'has_collate_rule', 'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs',
-           'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of',
-           'norms_of', 'is_joining']
+           'watch_iterator', 'running_fetcher', 'starting_workers', 'between_epochs', 'collating_for',
+           'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with', 'has_collate_rule',
+           'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs', 'uncompiled',
+           'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of', 'norms_of',
+           'is_joining']
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ea5e1a67
 import importlib
@@ -151,6 +152,45 @@ def watch_iterator(loader: Any) -> Callable[[], bool]:
         loader._iterator = _NoIterator(loader)
     kept = weakref.ref(loader._iterator)
     return lambda: loader._iterator is None or loader._iterator is not kept()
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #92247c25
+def running_fetcher() -> Any:
+    "The fetcher that is calling the dataset, if a loader is."
+    frame: Any = sys._getframe(1)
+    for _ in range(30):
+        if frame is None or frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
+            break
+        frame = frame.f_back
+    else:
+        return None
+    while frame and frame.f_code.co_name.startswith("<"):  # A comprehension, before Python 3.12
+        frame = frame.f_back
+    return frame and frame.f_locals.get("self")
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #771d994f
+def starting_workers() -> tuple[Any, Any]:
+    "The iterator that is starting a worker, and its dataset. Both are `None` for another process."
+    frame: Any = sys._getframe(1)
+    while frame:
+        is_loader = frame.f_globals.get("__name__", "").endswith("dataloader")
+        if is_loader and frame.f_code.co_name == "__init__":
+            iterator = frame.f_locals.get("self")
+            if hasattr(iterator, "_index_queues"):
+                return iterator, iterator._dataset
+        frame = frame.f_back
+    return None, None
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #cc1c4a40
+def between_epochs(iterator: Any, call: Callable[[], None]) -> None:
+    "Have a loader's iterator make this call as each epoch starts, and when it is freed."
+    reset = weakref.WeakMethod(iterator._reset)
+
+    def reset_and_call(*args: Any, **options: Any) -> None:
+        reset()(*args, **options)  # type: ignore[misc]
+        call()
+
+    iterator._reset = reset_and_call
+    weakref.finalize(iterator, call)
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #05380bbc
 @cache

@@ -7,6 +7,7 @@ __all__ = ['View', 'TorchView', 'StatefulView']
 
 # %% ../../nbs/internals/frameworks/41_loaders.ipynb #b69add95
 import copy
+import inspect
 import sys
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
@@ -42,6 +43,12 @@ class View:
     def worker_options(self) -> dict[str, Any]:
         "The arguments for a plain DataLoader whose workers are to be like these."
         return {}
+
+    def around(self, inner: Any) -> Any:
+        "A copy of this wrapper that holds `inner`."
+        result = copy.copy(self.loader)
+        setattr(result, self.wraps or "", inner)
+        return result
 
     def iterated(self, device: torch.device | None) -> Any:
         "The loader to take batches from, if they are then moved to `device`."
@@ -91,6 +98,37 @@ class View:
     def set_attribute(self, wrapper: Any, name: str, value: Any) -> None:
         setattr(self.loader, name, value)
 
+# %% ../../nbs/internals/frameworks/41_loaders.ipynb #ee37520d
+def _change_saved_arguments(
+    attributes: dict[str, Any], loader: Any, settings: dict[str, Any]
+) -> None:
+    names, parameters = (
+        attributes["__pl_saved_arg_names"],
+        inspect.signature(type(loader)).parameters,
+    )
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    old = {id(value): name for name in settings if (value := getattr(loader, name)) is not None}
+    arguments = attributes["__pl_saved_args"]
+    given = [
+        old.get(id(x)) or (x is None and [*names, None][min(n, len(names))])
+        for n, x in enumerate(arguments)
+    ]
+    attributes["__pl_saved_args"] = tuple(
+        settings.get(name, x) for name, x in zip(given, arguments, strict=True)
+    )
+    options = attributes["__pl_saved_kwargs"] = dict(attributes["__pl_saved_kwargs"])
+    for name in settings.keys() - {*names, *given}:
+        named = name == "multiprocessing_context" and name in options  # Perhaps by a string
+        unchanged = (
+            named
+            or name in options
+            and any(options[name] is x for x in (None, getattr(loader, name)))
+        )
+        if unchanged or (
+            name not in options and name != "dataset" and (takes_any or name in parameters)
+        ):
+            options[name] = settings[name]
+
 # %% ../../nbs/internals/frameworks/41_loaders.ipynb #1883a514
 _THREADED, _REPEATING = Foreign("monai.ThreadDataLoader"), Foreign("timm.MultiEpochsDataLoader")
 
@@ -116,8 +154,20 @@ class TorchView(View):
     def changed(self, **settings: Any) -> Any:
         "A copy with these settings, which has no workers yet and no place in an epoch."
         result = copy.copy(self.loader)
-        vars(result).update(PROGRESS, **settings)
+        vars(result).update(PROGRESS)
+        for name, value in settings.items():
+            object.__setattr__(result, name, value)
+        if "__pl_saved_args" in vars(result):
+            _change_saved_arguments(vars(result), self.loader, settings)
         return result
+
+    def has_started(self) -> bool:
+        "Whether it has an iterator of its own, which a copy would go on using."
+        return any(
+            isinstance(each, Iterator)
+            for name, each in vars(self.loader).items()
+            if name not in PROGRESS
+        )
 
     def may_read_ahead(self) -> bool:
         return self.is_stock and self.loader.num_workers > 0

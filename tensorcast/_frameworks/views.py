@@ -11,12 +11,19 @@ from typing import Any
 
 from .._base.foreign import lineage
 from .accelerate import AccelerateView
-from .fastai import DistributedView, FastaiView
+from .fastai import DistributedView, FastaiView, LoadersView
 from .lightning import CombinedView, FabricView
 from .loaders import StatefulView, TorchView, View
 
 # %% ../../nbs/internals/frameworks/45_views.ipynb #8da911b0
 class DeviceLoaderView(View):
+    wraps, passes_on = "loader", True
+
+    def around(self, inner: Any) -> Any:
+        return self.loader._around(inner)
+
+# %% ../../nbs/internals/frameworks/45_views.ipynb #61fd4f83
+class _PrefetchView(View):
     wraps, passes_on = "loader", True
 
 # %% ../../nbs/internals/frameworks/45_views.ipynb #a9a9d3f1
@@ -29,10 +36,12 @@ _VIEWS: dict[str, type[View]] = {
     "torchdata.StatefulDataLoader": StatefulView,
     "accelerate.DataLoaderAdapter": AccelerateView,
     "fastai.DataLoader": FastaiView,
+    "fastai.DataLoaders": LoadersView,
     "fastai.DistributedDL": DistributedView,
     "lightning._FabricDataLoader": FabricView,
     "lightning.CombinedLoader": CombinedView,
     "tensorcast.DeviceLoader": DeviceLoaderView,
+    "timm.PrefetchLoader": _PrefetchView,
     "tqdm.tqdm": _ProgressBarView,
 }
 
