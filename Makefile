@@ -33,7 +33,7 @@ VERSION ?= 3.14
 TORCH ?= 2.14.1
 OTHER := .python-$(VERSION)-$(TORCH)
 CORE_TESTS := typed conversion transfer lifetimes properties packing loader sending streams \
-	stored stored_second stored_third torch_names cache
+	stored stored_second stored_third torch_names cache cache_changes cache_folders speed
 $(OTHER)/.ready: settings.ini
 	micromamba create --quiet --yes --prefix ./$(OTHER) -c conda-forge python=$(VERSION) pip
 	$(OTHER)/bin/pip install --quiet --editable ".[core-tests]" torch==$(TORCH)

@@ -139,9 +139,8 @@ _OURS = ("dataset", "transform", "_cache")
 
 def _options_of(cached: CachedDataset) -> Options:
     "The pickles of release 0.2.0 have only the first two."
-    return Options(
-        *(vars(cached).get(f"_{key}", value) for key, value in Options()._asdict().items())
-    )
+    stored = {key: vars(cached)[f"_{key}"] for key in Options._fields if f"_{key}" in vars(cached)}
+    return Options(**stored)
 
 # %% ../nbs/api/03_cache.ipynb #aca9912d
 def _rewrapped(cached: CachedDataset, result: Any) -> Any:
@@ -162,8 +161,8 @@ def _rewrapped(cached: CachedDataset, result: Any) -> Any:
     return result
 
 # %% ../nbs/api/03_cache.ipynb #b9280517
-_WHOLE_ITEM = """`transform` gets the whole item, and this one {}. For a pipeline of the image alone, \
-leave it in the dataset, and write `CachedDataset(dataset)` or `speed_up(loader)`."""
+_WHOLE_ITEM = """`transform` gets the whole item, and this one {}. For a pipeline of the image \
+alone, leave it in the dataset, and write `CachedDataset(dataset)` or `speed_up(loader)`."""
 
 
 def _checking_labels(transform: Any, item: Any, notes: Any) -> Any:

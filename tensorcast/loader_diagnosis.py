@@ -54,9 +54,7 @@ class LoaderDiagnosis:
     batches: int | None  # In an epoch, if the loader has a length
     findings: list[Finding] = field(default_factory=list)  # The largest gain first
     gains: dict[str, float] = field(default_factory=dict)  # By each finding's `kind`
-    steps: tuple[
-        tuple[str, float, str], ...
-    ] = ()  # Each one's name, time, and "cached", "fused" or "random"
+    steps: tuple[tuple[str, float, str], ...] = ()  # Each one's name, time and mark
     untried: tuple[str, ...] = ()  # The kinds of remedy for which there was no time
 
     def _rows(self) -> list[tuple[str, float, str]]:
@@ -66,7 +64,8 @@ class LoaderDiagnosis:
 
     def _pace(self) -> str:
         starting = f" Starting them takes {self.starting * 1e3:.0f} ms." * bool(self.workers)
-        return f"With num_workers={self.workers}, a batch comes every {self.per_batch * 1e3:.1f} ms.{starting}"
+        pace = f"a batch comes every {self.per_batch * 1e3:.1f} ms"
+        return f"With num_workers={self.workers}, {pace}.{starting}"
 
     def _verdict(self) -> list[str]:
         if self.untried:
@@ -102,8 +101,8 @@ class LoaderDiagnosis:
             for _, message, fix in self.findings
         )
         return (
-            f'<div style="max-width:44em"><p>One batch takes {total * 1e3:.1f} ms:</p>{bars}<p>{self._pace()}</p>'
-            f"<ul>{findings}</ul>{''.join(f'<p>{text}</p>' for text in self._verdict())}</div>"
+            f'<div style="max-width:44em"><p>One batch takes {total * 1e3:.1f} ms:</p>{bars}'
+            f"<p>{self._pace()}</p><ul>{findings}</ul><p>{' '.join(self._verdict())}</p></div>"
         )
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #c218cca9
@@ -178,7 +177,7 @@ def _gain(before: Run, after: Run) -> float:
 def examine_loader(
     loader: Any, seconds: float, cache_items: Any = None, with_batch: bool = False
 ) -> tuple[LoaderDiagnosis, Run]:
-    "The report, and the run that it rests on. `cache_items` are the options of a Learner's callback."
+    "The report, and the run that it rests on. `cache_items` are a Learner's callback's options."
     _check(loader)
     end, view = monotonic() + seconds, producer(loader)
     trial = partial(as_given, loader, seconds / 5, cache_items, with_batch)
@@ -224,7 +223,10 @@ def examine_loader(
         elif found and kind == "cache" and found.fitting < 1 and not given.cached:
             _add(report, "full", f"A cache would not help. {_about_size(found, items)}")
     if isinstance(view, TorchView) and (gain := _gain(run, run._replace(persistent=True))):
-        text = "Persistent workers start only once. They miss later changes to the dataset, and after the first epoch their random draws differ."
+        text = (
+            "Persistent workers start only once. They miss later changes to the dataset, and "
+            "after the first epoch their random draws differ."
+        )
         _add(
             report,
             "persistent",
@@ -249,7 +251,8 @@ def examine_loader(
         _add(
             report,
             "random",
-            f"{name} takes {share:.0%} of a batch's time. It is random, so no cache can keep it. Make it cheaper, give it a smaller image, or run it on the batch, on the device.",
+            f"{name} takes {share:.0%} of a batch's time. It is random, so no cache can keep "
+            "it. Make it cheaper, give it a smaller image, or run it on the batch, on the device.",
         )
     report.findings.sort(key=lambda finding: -report.gains[finding.kind])
     return report, run

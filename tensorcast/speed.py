@@ -12,9 +12,17 @@ from operator import length_hint
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, default_convert
+from torch.utils.data import (
+    ConcatDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    default_convert,
+    get_worker_info,
+)
 
 from ._base.foreign import is_array
+from ._base.torch_private import running_fetcher
 from ._cache.items import summary
 from ._cache.options import Options, PathLike
 from ._cache.versions import Served
@@ -45,7 +53,8 @@ def speed_up(
     *wrappers, view = layers(loader)
     if isinstance(view, FastaiView | LoadersView):
         raise TensorcastError(
-            "fastai's loaders have a callback for this: `learn.add_cb(tensorcast.fastai.CacheItems())`."
+            "fastai's loaders have a callback for this: "
+            "`learn.add_cb(tensorcast.fastai.CacheItems())`."
         )
     if not isinstance(view, TorchView) or view.dataset is None:
         raise TensorcastError(
@@ -59,7 +68,8 @@ def speed_up(
             else "Give it `CachedDataset(dataset)` and `collate_fn=PooledCollate()`."
         )
         warn(
-            f"this {type(view.loader).__name__} is bound to its dataset already, and is left as it is. {remedy}"
+            f"this {type(view.loader).__name__} is bound to its dataset already, and is left as "
+            f"it is. {remedy}"
         )
         return loader
     if not (changes := _changes(view, options)):
@@ -75,6 +85,17 @@ def _leaves(dataset: Any) -> list[Any]:
     if type(dataset) is ConcatDataset:
         return [leaf for each in dataset.datasets for leaf in _leaves(each)]
     return _leaves(dataset.dataset) if type(dataset) is Subset else [dataset]
+
+# %% ../nbs/api/00_speed.ipynb #e964b955
+def _only_stacked(dataset: Any) -> bool:
+    "Whether a worker's loader is asking `dataset` itself, to stack the items in its pool."
+    fetcher = running_fetcher() if get_worker_info() else None
+    if fetcher is None or fetcher.dataset is not dataset:
+        return False
+    collate = fetcher.collate_fn
+    while isinstance(collate, Pooling):
+        collate = collate.collate_fn
+    return collate is None
 
 # %% ../nbs/api/00_speed.ipynb #f84279ae
 def _changes(view: TorchView, options: Options) -> dict[str, Any]:
@@ -137,7 +158,7 @@ class FastDataset(Served):
     def __getitems__(self, indices: Sequence[Any]) -> Any:
         cache, dataset = self._cache, self._cache.dataset
         if not cache.is_idle:
-            return cache.batch(indices)
+            return cache.batch(indices, stacked=_only_stacked(self))
         return dataset.__getitems__(indices) if cache.batched else [dataset[i] for i in indices]
 
     def __iter__(self) -> Iterator[Any]:

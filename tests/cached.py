@@ -1,16 +1,57 @@
 """Datasets for the cache's tests, in a module so that spawned workers can import them."""
 
+import contextlib
 import os
+import shutil
+import tempfile
+import warnings
+from multiprocessing.util import get_temp_dir
+from pathlib import Path
 import random
 import signal
 import sys
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from tensorcast import CachedDataset
+from tensorcast import CachedDataset, TensorcastWarning
+
+# Whether a tiny dataset is cheaper than the cache depends on the machine's load.
+MARKS = pytest.mark.filterwarnings("error::tensorcast.TensorcastWarning", "ignore:.*is cheaper than")
+
+
+@pytest.fixture(autouse=True)
+def temp(monkeypatch, tmp_path_factory):
+    "The folder in which caches are made. `tmp_path` would be too long for a worker's socket."
+    get_temp_dir(), tmp_path_factory.getbasetemp()  # These are made once, and must outlast it
+    folder = Path(tempfile.mkdtemp())
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def log(tmp_path):
+    (file := tmp_path / "fetches").touch()
+    return file
+
+
+@contextlib.contextmanager
+def said():
+    "Gets the text of tensorcast's warnings, when the block ends."
+    texts = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield texts
+    ours = (str(each.message) for each in caught if each.category is TensorcastWarning)
+    texts += [text for text in ours if "is cheaper than" not in text]
+
+
+def epoch(dataset, **options):
+    return [item for batch in DataLoader(dataset, 32, collate_fn=list, **options) for item in batch]
 
 
 class Made(Dataset):
@@ -48,7 +89,9 @@ class Scaled(Dataset):
 
 
 def fetches(log):
-    return [int(line) for line in log.read_text().split()]
+    "The indices that were fetched since the last call."
+    lines, _ = log.read_text().split(), log.write_text("")
+    return [*map(int, lines)]
 
 
 def picture(index):

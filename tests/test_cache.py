@@ -8,15 +8,14 @@ import multiprocessing
 import os
 import pickle
 import random
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.util import get_temp_dir
 from pathlib import Path
 
 import cached as data
@@ -24,7 +23,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from cached import Made, Scaled, fetches
+from cached import Made, Scaled, epoch, fetches, log, temp  # noqa: F401
 from launch import torchrun
 from PIL import Image, ImageDraw
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
@@ -32,34 +31,14 @@ from torchvision import tv_tensors
 
 from tensorcast import CachedDataset, DeviceLoader, TensorcastError, TensorcastWarning
 from tensorcast._cache import folders
-from tensorcast._cache.encoding import encode, same_item
+from tensorcast._cache.encoding import same_item
 
-pytestmark = pytest.mark.filterwarnings("error::tensorcast.TensorcastWarning")
+pytestmark = data.MARKS
 slow = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def temp(monkeypatch, tmp_path_factory):
-    "The folder in which caches are made. `tmp_path` would be too long for a worker's socket."
-    get_temp_dir(), tmp_path_factory.getbasetemp()  # These are made once, and must outlast it
-    folder = Path(tempfile.mkdtemp())
-    monkeypatch.setenv("TMPDIR", str(folder))
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    yield folder
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-@pytest.fixture
-def log(tmp_path):
-    return tmp_path / "fetches"
-
-
 def caches(temp):
-    return list(temp.glob("tensorcast-cache-*"))
-
-
-def epoch(dataset, **options):
-    return [item for batch in DataLoader(dataset, 32, collate_fn=list, **options) for item in batch]
+    return list(temp.glob("tensorcast-cache-*/*"))
 
 
 def from_the_cache(item):
@@ -80,8 +59,8 @@ def test_training_is_the_same_bit_for_bit(workers, method, log):
     dataset = CachedDataset(Made(60, data.picture, log), data.augment)
     trained = data.train(dataset, num_workers=workers, multiprocessing_context=method)
     assert trained == data.train(Made(60, data.augmented_picture), num_workers=workers)
-    assert set(fetches(log)) == set(range(60))
-    assert len(fetches(log)) <= 60 + 12 * max(workers, 1)
+    assert set(fetched := fetches(log)) == set(range(60))
+    assert len(fetched) <= 60 + 12 * max(workers, 1)
     assert "60 items" in repr(dataset)
 
 
@@ -176,11 +155,11 @@ def test_items_are_compared_by_their_values():
     def sample(value, text):
         mask = tv_tensors.Mask(torch.full((2, 2), value))
         mask.made_by = text
-        return encode(Sample(mask, {"image": data.picture(0), "nan": np.array([np.nan]), "s": {1}}))
+        return Sample(mask, {"image": data.picture(0), "nan": np.array([np.nan]), "s": {1}})
 
     assert same_item(sample(1, "one process"), sample(1, "another"))
     assert not same_item(sample(1, ""), sample(2, ""))
-    assert not same_item(encode(data.picture(0)), encode(data.picture(2)))
+    assert not same_item(data.picture(0), data.picture(2))
 
 
 def test_a_row_is_stored_without_its_table():
@@ -216,7 +195,6 @@ RANDOM = {
     "torch": lambda: lambda index: torch.rand(1) > 2,
     "NumPy": lambda: lambda index: np.random.rand() > 2,
     "Python": lambda: lambda index: random.random() > 2,
-    "one item only": lambda: lambda index: index == 77 and random.random() > 2,
     "own torch": lambda: holding(torch.Generator(), lambda g: torch.rand(1, generator=g)),
     "own NumPy": lambda: holding(np.random.default_rng(0), lambda g: g.random()),
     "own Python": lambda: holding(random.Random(0), lambda g: g.random()),
@@ -234,7 +212,7 @@ def test_a_random_dataset_is_refused(kind):
 
 
 def test_the_refusal_comes_through_a_worker():
-    with pytest.raises(TensorcastError, match="moved torch's generator"):
+    with pytest.raises(TensorcastError, match="every fetch moves"):
         epoch(CachedDataset(Made(9, RANDOM["torch"]())), num_workers=1)
 
 
@@ -245,7 +223,7 @@ def test_a_generator_that_is_seeded_for_each_item_is_not_random():
 
 
 def test_a_random_dataset_is_refused_when_the_whole_job_runs_in_a_thread():
-    with ThreadPoolExecutor(1) as pool, pytest.raises(TensorcastError, match="Python's generator"):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(TensorcastError, match="every fetch moves"):
         pool.submit(lambda: CachedDataset(Made(9, RANDOM["Python"]()))[0]).result()
 
 
@@ -283,54 +261,15 @@ def test_a_changed_dataset_starts_again(kind, workers, temp):
     assert len(list(temp.rglob("data.mdb"))) == 1
 
 
-def test_a_change_under_a_subset_is_seen_at_the_next_item():
-    inner = Scaled()
-    dataset = CachedDataset(Subset(ConcatDataset([inner]), range(100)))
-    epoch(dataset), epoch(dataset)
-    for number in (1, 2):
-        inner.set_epoch(number)
-        with pytest.warns(TensorcastWarning, match=r"dataset\.dataset\.datasets\[0\]\.epoch"):
-            assert dataset[7] == 7 + number
-    inner.set_epoch(2.0)
-    assert dataset[7] == 9
-    dataset.dataset = [5] * 8
-    assert dataset[7] == 5
-
-
 def test_labels_that_change_in_every_epoch_under_a_subset_with_workers():
     inner = Scaled()
     subset = Subset(CachedDataset(inner), range(200))
     epoch(subset, num_workers=1)
-    for label in (1, 2):
-        inner.labels[131] = label
-        with pytest.warns(TensorcastWarning, match="has changed"):
+    with data.said() as said:
+        for label in (1, 2, 3):
+            inner.labels[131] = label
             assert epoch(subset, num_workers=1)[131] == label
-
-
-def test_the_repr_counts_what_workers_with_their_own_settings_stored():
-    def start(worker):
-        torch.utils.data.get_worker_info().dataset.set_epoch(1)
-
-    dataset = CachedDataset(Scaled(9))
-    assert epoch(dataset, num_workers=1, worker_init_fn=start) == list(range(1, 10))
-    assert "(Scaled, 9 items" in repr(dataset)
-    assert epoch(dataset) == list(range(9))
-
-
-def test_a_generator_that_a_worker_is_given_is_no_change_and_is_watched():
-    def start(worker):
-        torch.utils.data.get_worker_info().dataset.dataset.generator = np.random.RandomState(worker)
-
-    inner = Made(9, lambda index: inner.draws and inner.generator.rand() > 2)
-    inner.draws = False
-    dataset = CachedDataset(inner)
-    epoch(dataset), epoch(dataset, num_workers=1, worker_init_fn=start)
-    assert len(dataset._cache.store) == 9
-    assert dataset._cache.store.path.exists()
-    del dataset
-    inner.draws = True
-    with pytest.raises(TensorcastError, match="a generator that the dataset holds"):
-        epoch(CachedDataset(inner), num_workers=1, worker_init_fn=start)
+    assert [re.findall("`(.*?)`", each) for each in said] == [["dataset.labels", "version="]]
 
 
 def test_an_edit_through_the_array_under_a_tensor_is_seen():
@@ -360,13 +299,6 @@ def test_an_edit_in_one_record_is_seen(record):
         assert epoch(dataset)[131][0] == 0
 
 
-def test_a_fetch_may_note_something_in_its_record(log):
-    records = [{"file": index} for index in range(2000)]
-    dataset = CachedDataset(Made(2000, lambda index: records[index].setdefault("size", 1), log))
-    assert epoch(dataset) == epoch(dataset) == [1] * 2000
-    assert len(fetches(log)) <= 2030
-
-
 def test_an_edit_in_a_table_is_seen():
     table = pytest.importorskip("pandas").DataFrame({"label": range(200), "file": "a.jpg"})
     dataset = CachedDataset(Made(200, lambda index: table.label[index]))
@@ -376,44 +308,10 @@ def test_an_edit_in_a_table_is_seen():
         assert epoch(dataset)[131] == 0
 
 
-def test_what_a_fetch_or_a_workers_start_changes_is_no_change(log):
-    class Lazy(Made):
-        def __getitem__(self, index):
-            self.file = self.file or open(os.devnull)  # noqa: SIM115
-            self.calls += 1
-            self.counts[index] += 1
-            self.shared[index] += 1
-            return super().__getitem__(index)
-
-    def start(worker):
-        torch.utils.data.get_worker_info().dataset.file = open(os.devnull)  # noqa: SIM115
-
-    for options in ({}, {"num_workers": 1}, {"num_workers": 2, "worker_init_fn": start}):
-        log.write_text("")
-        inner = Lazy(300, int, log)
-        inner.file, inner.calls, inner.counts = None, 0, [0] * 300
-        inner.shared = torch.zeros(300).share_memory_()
-        dataset = CachedDataset(inner)
-        for _ in range(3):
-            assert epoch(dataset, **options) == list(range(300))
-            inner.calls = 0
-        assert len(fetches(log)) <= 330
-
-
-def test_a_changed_file_is_found(tmp_path):
-    (file := tmp_path / "values").write_text("a" * 1000)
-    dataset = CachedDataset(Made(1000, lambda index: file.read_text()[index]))
-    epoch(dataset)
-    file.write_text("a" * 500 + "b" * 500)
-    for fetch in (lambda: epoch(dataset), lambda: dataset[777]):
-        with pytest.raises(TensorcastError, match="differs from the one in the cache"):
-            fetch()
-
-
 def test_one_hit_in_a_hundred_is_checked(log):
     dataset = CachedDataset(Made(1000, int, log))
     epoch(dataset), log.write_text(""), epoch(dataset)
-    assert len(fetches(log)) in (11, 12)
+    assert len(fetches(log)) in (10, 11)
 
 
 def test_an_error_arrives_unchanged_and_is_not_cached(tmp_path):
@@ -513,7 +411,7 @@ def test_one_name_never_mixes_different_datasets():
 def test_ranks_share_a_name_only_if_their_datasets_are_alike():
     def rank(count):
         dataset = CachedDataset(Scaled(count), name="ranks")
-        held = len(dataset._cache.store)
+        held = dataset._cache.usage()[0]
         epoch(dataset), found.put(held), finished.wait(60)
 
     found, finished = multiprocessing.Queue(), multiprocessing.Event()
@@ -523,29 +421,6 @@ def test_ranks_share_a_name_only_if_their_datasets_are_alike():
     for process in ranks:
         process.join()
     assert held == [0, 9, 0]
-
-
-def as_a_new_rank(name, max_bytes=None):
-    folders._MADE.clear()
-    return folders.Folder(name, max_bytes)
-
-
-def test_ranks_share_the_first_bound_and_the_last_removes_the_folder(temp):
-    first, second = as_a_new_rank("train", 10**6), as_a_new_rank("train", 10**9)
-    assert (second.path, second.bound) == (first.path, 10**6)
-    del first
-    assert caches(temp) == [second.path]
-    del second
-    assert not caches(temp)
-
-
-@pytest.mark.parametrize("launcher", ["TORCHELASTIC_RUN_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"])
-def test_two_jobs_do_not_share_a_name(launcher, monkeypatch, temp):
-    datasets = []
-    for job in "112":
-        monkeypatch.setenv(launcher, job)
-        datasets.append(as_a_new_rank("train"))
-    assert len(caches(temp)) == 2
 
 
 @slow
@@ -559,13 +434,20 @@ def test_two_ranks_store_each_item_once(log, temp):
 @pytest.mark.parametrize(("bound", "least"), [(1, 0), (1_000_000, 8)])
 def test_it_stops_at_its_bound(bound, least, temp):
     dataset = CachedDataset(Made(40, data.block), max_bytes=bound)
-    for workers in (2, 0):
-        assert [item[-1] for item in epoch(dataset, num_workers=workers)] == list(range(40))
+    with data.said() as said:
+        for workers in (2, 0, 1):
+            assert [item[-1] for item in epoch(dataset, num_workers=workers)] == list(range(40))
+    (message,) = said
+    enough = int(re.search(r"of 40 items.*max_bytes=(\w+)", message)[1])
+    epoch(larger := CachedDataset(dataset.dataset, max_bytes=enough))
+    assert ("40 items" in repr(larger), enough < 5e6) == (True, True)
+    del larger
     assert repr(dataset).endswith(" bytes, full)")
-    assert least <= len(dataset._cache.store) <= bound // 100_000
+    assert least <= dataset._cache.usage()[0] <= bound // 100_000
     assert sum(file.stat().st_size for file in temp.rglob("data.mdb")) <= max(bound, 1 << 15)
 
 
+@pytest.mark.filterwarnings("ignore:.*the cache is full")
 def test_it_stays_right_when_a_write_fails():
     def limit_files(worker):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -574,21 +456,23 @@ def test_it_stays_right_when_a_write_fails():
     dataset = CachedDataset(Made(100, data.block), lambda item: item[-1].item())
     for _ in range(2):
         assert epoch(dataset, num_workers=1, worker_init_fn=limit_files) == list(range(100))
-    assert "32 items" in repr(dataset)
+    assert 32 <= dataset._cache.usage()[0] < 40
     assert repr(dataset).endswith(" bytes, full)")
 
 
 @pytest.mark.parametrize("no_folder", [False, True])
 def test_it_stays_right_on_a_disk_that_is_full_already(no_folder, monkeypatch, temp):
-    def fail(*args):
+    def fail(*args, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     usage = shutil.disk_usage(temp)._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     if no_folder:
         monkeypatch.setattr(Path, "mkdir", fail)
-    dataset = CachedDataset(range(9), max_bytes=1e9)
-    assert epoch(dataset) == epoch(dataset) == list(range(9))
+    with data.said() as said:
+        dataset = CachedDataset(range(9), max_bytes=1e9)
+        assert epoch(dataset) == epoch(dataset) == list(range(9))
+    assert [("No space" if no_folder else "is full") in each for each in said] == [True]
     assert repr(dataset) == "CachedDataset(range, 0 items, 0 bytes, full)"
 
 
@@ -602,7 +486,7 @@ def test_the_default_bound_knows_a_containers_limit(line, folder, limit, used, t
         "proc/self/cgroup": f"3:cpu:/\n{line}\n",
         "sys/fs/cgroup/a/b/memory.max": "max\n",
         f"sys/fs/cgroup/{folder}/memory.{limit}": "5000\n",
-        f"sys/fs/cgroup/{folder}/memory.stat": f"file 7\n{used}_thp 9\n{used} 1000\n",
+        f"sys/fs/cgroup/{folder}/memory.stat": f"file 7\n{used}_thp 9\n{used} 700\n{used.replace('anon', 'rss').replace('rss', 'shmem')} 300\n",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -670,22 +554,3 @@ def test_files_go_with_the_dataset_while_another_loaders_worker_lives(temp):
     assert not caches(temp)
     assert len(list(iterator)) == 9
 
-
-def test_the_folder_is_private(temp):
-    mask = os.umask(0)
-    try:
-        dataset = CachedDataset([1], name="train")
-    finally:
-        os.umask(mask)
-    (folder,) = caches(temp)
-    files = [folder, *(each for each in folder.rglob("*") if not each.is_symlink())]
-    assert {file.stat().st_mode & 0o077 for file in files} == {0}
-    del dataset
-    folder = as_a_new_rank("train").path
-    folder.mkdir(), folder.chmod(0o777)
-    with pytest.raises(TensorcastError, match="other users have access"):
-        as_a_new_rank("train")
-    folder.rmdir(), (temp / "mine").mkdir(0o700), folder.symlink_to(temp / "mine")
-    with pytest.raises(TensorcastError, match="cannot keep a cache"):
-        as_a_new_rank("train")
-    assert (temp / "mine").exists()

@@ -10,7 +10,7 @@ import ctypes
 import pickle
 import random
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
@@ -51,44 +51,59 @@ def is_generator(cls: type) -> bool:
     return own and not issubclass(cls, random.SystemRandom)
 
 # %% ../../nbs/internals/base/03_randomness.ipynb #8c8ec4ad
-@lru_cache(maxsize=256)
-def _remembered_state(generator: Any, memory: Any) -> Any:
+def _whole_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     legacy = hasattr(generator, "get_state")
     return pickle.dumps(generator.get_state(False) if legacy else generator.bit_generator.state)
 
-# %% ../../nbs/internals/base/03_randomness.ipynb #35d2ae94
-def _state_of(generator: Any) -> Any:
-    def memory(owner: Any) -> bytes:
+# %% ../../nbs/internals/base/03_randomness.ipynb #154eb4c1
+def _reader(generator: Any) -> Callable[[], Any]:
+    "A function that gives the generator's state."
+
+    def memory(owner: Any) -> Any:
         header = object.__basicsize__
-        return ctypes.string_at(id(owner) + header, type(owner).__basicsize__ - header)
+        return (ctypes.c_char * (type(owner).__basicsize__ - header)).from_address(
+            id(owner) + header
+        )
 
     if isinstance(generator, torch.Generator):
-        state = generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.nbytes)
-    if isinstance(generator, random.Random):
-        return _remembered_state(generator, (memory(generator), vars(generator).get("gauss_next")))
-    return _remembered_state(generator, memory(generator) + memory(generator._bit_generator))
+        return lambda: ctypes.string_at((state := generator.get_state()).data_ptr(), state.nbytes)
+    own, is_pythons = memory(generator), isinstance(generator, random.Random)
+    last: list[Any] = [None, None]
+
+    def read() -> Any:
+        more = (
+            vars(generator).get("gauss_next")
+            if is_pythons
+            else memory_of(generator._bit_generator).raw
+        )
+        if (now := (own.raw, more)) != last[0]:
+            last[:] = now, _whole_state(generator)
+        return last[1]
+
+    memory_of = lru_cache(maxsize=1)(memory)
+    return read
 
 # %% ../../nbs/internals/base/03_randomness.ipynb #561315b6
 class Generators:
     "The host's global generators, and these of a dataset's own."
 
     def __init__(self, own: Iterable[Any] = ()) -> None:
-        shared = [torch.default_generator, random._inst]  # type: ignore[attr-defined]
+        shared: list[Any] = [torch.default_generator, random._inst]
         if numpy := sys.modules.get("numpy"):
             shared.append(numpy.random.mtrand._rand)
         self.own = [each for each in dict.fromkeys(own) if each not in shared]
         self.all = [*self.own, *shared]
+        self.readers = [*map(_reader, self.all)]
 
     def states(self) -> list[Any]:
         "They compare quickly. Those of `own` come first."
-        return [*map(_state_of, self.all)]
+        return [read() for read in self.readers]
 
     def restore(self, states: list[Any]) -> None:
-        for generator, state in zip(self.all, states, strict=True):
-            if _state_of(generator) == state:
+        for generator, read, state in zip(self.all, self.readers, states, strict=True):
+            if read() == state:
                 continue
             if isinstance(generator, torch.Generator):
                 generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

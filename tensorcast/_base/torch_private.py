@@ -7,10 +7,10 @@ __all__ = ['Function', 'subclasses_off', 'call_plainly', 'as_subclass', 'use_cou
            'slice_storage', 'ITERATOR', 'PROGRESS', 'pin_as_stock', 'multiply_all', 'copy_all', 'GROWTH_TRACKER',
            'private', 'serves', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock', 'kept_iterator',
            'watch_iterator', 'running_fetcher', 'starting_workers', 'between_epochs', 'collating_for',
-           'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with', 'has_collate_rule',
-           'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs', 'uncompiled',
-           'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of', 'norms_of',
-           'is_joining']
+           'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with', 'add_collate_rule',
+           'has_collate_rule', 'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs',
+           'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of',
+           'norms_of', 'is_joining']
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ea5e1a67
 import importlib
@@ -252,6 +252,11 @@ def stack_first_with(stack: Callable[[Any], Tensor | None]) -> None:
 
     if table.get(Tensor) is stock:  # MONAI imports the rule by its name
         table[Tensor] = vars(collation)["collate_tensor_fn"] = collate
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #d469d6da
+@serves("`speed_up`")
+def add_collate_rule(cls: type, stack: Callable[..., Any]) -> None:
+    torch.utils.data._utils.collate.default_collate_fn_map[cls] = stack
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #958ee938
 @serves("`collate`")

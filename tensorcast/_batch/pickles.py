@@ -40,6 +40,7 @@ class TensorPickler(pickle.Pickler):
         return _reduce_tensor(value) if isinstance(value, Tensor) else NotImplemented
 
     @classmethod
-    def dumps(cls, value: Any) -> bytes:
-        cls(file := io.BytesIO(), 5).dump(value)
+    def dumps(cls, value: Any, head: bytes = b"") -> bytes:
+        (file := io.BytesIO()).write(head)
+        cls(file, 5).dump(value)
         return file.getvalue()

@@ -41,7 +41,15 @@ from .._batch.subclasses import alias, is_dense, metadata_of
 from .files import stamp
 
 # %% ../../nbs/internals/cache/54_digests.ipynb #c260db0b
-_LIBRARIES = frozenset("tensorcast torch torchvision torchaudio torch_geometric timm monai".split())
+_LIBRARIES = {
+    "tensorcast",
+    "torch",
+    "torchvision",
+    "torchaudio",
+    "torch_geometric",
+    "timm",
+    "monai",
+}
 
 
 @lru_cache(maxsize=1024)
@@ -279,7 +287,7 @@ class Digest:
         return about, self.of_bytes(dense.reshape(-1).view(numpy.uint8))
 
     def of_object(self, value: Any) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         if is_array(value):
             return self.of_array(value)
         if is_image(value):
@@ -291,7 +299,7 @@ class Digest:
         if isinstance(value, weakref.ref):
             return value()
         if isinstance(value, MappingProxyType | MappingView):
-            return [*value.items()] if isinstance(value, Mapping) else [*value]
+            return list(value.items() if isinstance(value, Mapping) else value)  # type: ignore[call-overload]
         if package_of(cls) == "plum" and DISPATCHER.covers(cls):  # fastai's `encodes`
             return [method.implementation for method in value.methods]
         making, attributes = reduced(value)

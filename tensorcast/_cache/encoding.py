@@ -30,7 +30,7 @@ def mapped(data: Any, mode: str, size: tuple[int, int], start: int = 0) -> Any:
     return sys.modules["PIL.Image"].core.map_buffer(data, size, "raw", start, (mode, 0, 1))
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #ad863708
-def pixels_of(image: Any, box: tuple[int, int, int, int]) -> bytearray:
+def pixels_of(image: Any, box: tuple[int, ...]) -> bytearray:
     "A copy of the memory of a box inside a loaded RGB or grey image."
     left, top, size = box[0], box[1], (box[2] - box[0], box[3] - box[1])
     data = bytearray(size[0] * size[1] * PIXEL_BYTES[image.mode])
@@ -82,10 +82,10 @@ class _Pickler(TensorPickler):
         return reduced
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #cd622bd5
-def encode(item: Any) -> bytes | None:
-    "Bytes from which `pickle.loads` makes a copy of `item`, or `None` if a copy would not do."
+def encode(item: Any, head: bytes = b"") -> bytes | None:
+    "`head`, and bytes from which `pickle.loads` copies `item`. `None` if a copy would not do."
     try:
-        return _Pickler.dumps(item)
+        return _Pickler.dumps(item, head)
     except _OnlyOriginalError:
         return None
     except (pickle.PicklingError, TypeError, AttributeError) as error:

@@ -68,7 +68,7 @@ class Fingerprint:
         self.saved = [dict(attributes) for _, attributes in self.holders]
 
     def replaced(self) -> list[str]:
-        "The attributes that have been added, deleted or replaced. It is cheap enough for each batch."
+        "The attributes that have been added, deleted or replaced. It is cheap."
         paths = []
         for (path, now), saved in zip(self.holders, self.saved, strict=True):
             if len(now) != len(saved) or not all(map(is_, now.values(), saved.values())):

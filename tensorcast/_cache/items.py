@@ -45,6 +45,11 @@ def fetches_batches(dataset: Any) -> bool:
 _HEADER = struct.Struct("<II")
 
 
+def _with_checksum(entry: bytes) -> bytes:
+    rest = memoryview(entry)[4:]
+    return zlib.crc32(rest).to_bytes(4, "little") + rest
+
+# %% ../../nbs/internals/cache/58_items.ipynb #e798031a
 class _Fetched(NamedTuple):
     item: Any  # A copy, if one could be made
     entry: bytes | None  # `None` is not to be stored
@@ -107,7 +112,7 @@ class ItemCache(Versions):
             if store:
                 self.notes.leave(
                     "unopened",
-                    f"the cache cannot be opened, so the items are fetched each time: {store.failure}.",
+                    f"the cache cannot be opened, so each item is fetched: {store.failure}.",
                 )
             yield from (
                 self.dataset.__getitems__(indices) if batched else map(self.fetch_unstored, indices)
@@ -155,15 +160,15 @@ class ItemCache(Versions):
                 return None
         return pickle.loads(entry[8 + length :])
 
-    def _copied(self, item: Any) -> tuple[Any, bytes | None]:
+    def _copied(self, item: Any, head: bytes = b"") -> tuple[Any, bytes | None]:
         try:
-            data = encode(item)
+            data = encode(item, head)
         except TensorcastError as error:
             if self.strict:
                 raise
             self.stop(f"an item does not pickle: {error.__cause__}", self.aloud)
             return item, None
-        return (pickle.loads(data) if data and self.strict else item), data
+        return (pickle.loads(memoryview(data)[len(head) :]) if data and self.strict else item), data
 
     def _fetch(self, indices: list[Any], batched: bool = False) -> list[_Fetched]:
         self.fetches += 1
@@ -183,7 +188,7 @@ class ItemCache(Versions):
         if drew and not batched and self.generators.own and self.version is None:
             drew = not self._seeds_itself(indices[0], before)
         for original in items:
-            item, data = self._copied(original)
+            item, data = self._copied(original, _HEADER.pack(0, len(stamps)) + stamps)
             failed = item is None or (type(item) is tuple and item and all(x is None for x in item))
             entry = None
             if (
@@ -192,9 +197,7 @@ class ItemCache(Versions):
                 and uncovered == self.uncovered[0]
                 and (self.version or not drew)
             ):
-                head = len(stamps).to_bytes(4, "little") + stamps
-                checksum = zlib.crc32(data, zlib.crc32(head)) if self.folder.lasting else 0
-                entry = b"".join([checksum.to_bytes(4, "little"), head, data])
+                entry = _with_checksum(data) if self.folder.lasting else data
             results.append(_Fetched(item, entry, drew, seconds))
         return results
 
@@ -239,11 +242,14 @@ class ItemCache(Versions):
 
     def _vet(self, index: Any, fetched: _Fetched, batched: bool) -> _Fetched:
         "The checks on a miss."
-        if fetched.drew and not (
-            self.has_fixed or self.version or (self.store and self.store.usage()[0])
+        unproven = not (self.has_fixed or self.version)
+        if (
+            fetched.drew
+            and unproven
+            and not (self.store and self.store.usage()[0])
+            and self._always_draws()
         ):
-            if self._always_draws():
-                self._refuse_random("every fetch moves a random generator")
+            self._refuse_random("every fetch moves a random generator")
         self.has_fixed = True
         if fetched.entry and self.to_repeat:
             again = self._fetch([index])[0]
@@ -318,9 +324,9 @@ class ItemCache(Versions):
         self.notes.leave(
             "full",
             f"the cache is full with {count:,} of {total:,} items, and the rest are fetched each "
-            f"time. All would fit with `max_bytes={int(1.1 * each * total) + 100_000:_}`, given the "
-            "disk space, or with smaller items: resize before any random step, and keep pixels as "
-            "bytes.",
+            f"time. All would fit with `max_bytes={int(1.1 * each * total) + 100_000:_}`, given "
+            "the disk space, or with smaller items: resize before any random step, and keep "
+            "pixels as bytes.",
         )
 
     def usage(self) -> tuple[int, int, bool]:

@@ -48,7 +48,14 @@ with env.begin(write=True) as txn:
 def _is_sound(database: Path) -> bool:
     import lmdb
 
-    command = [sys.executable, "-S", "-c", _WALK, database, Path(lmdb.__file__).parents[1]]
+    command: list[Any] = [
+        sys.executable,
+        "-S",
+        "-c",
+        _WALK,
+        database,
+        Path(lmdb.__file__).parents[1],
+    ]
     with suppress(OSError, subprocess.TimeoutExpired):
         return subprocess.run(command, capture_output=True, timeout=600).returncode == 0
     return False

@@ -68,7 +68,7 @@ _LIVING: "weakref.WeakSet[Versions]" = weakref.WeakSet()
 
 
 class Versions:
-    "Keeps `store` at the version that `dataset` is in. With a `version`, the user vouches for that."
+    "Keeps `store` at the version that `dataset` is in. With a `version`, the user says so."
 
     store: Store | None = None
     fingerprint: Fingerprint | None = None
@@ -93,7 +93,7 @@ class Versions:
         _LIVING.add(self)
 
     def plan(self) -> tuple[Mapping[int, Any], list[Any]]:
-        "Prepare for an epoch. Give stand-ins for the parts that are not cached, and their generators."
+        "Prepare for an epoch. Give stand-ins for its pipelines, and their generators."
         return {}, []
 
     def serves(self, dataset: Any) -> bool:
@@ -147,7 +147,8 @@ class Versions:
             self.notes.leave(
                 f"changed {changes[0]}",
                 f"`{changes[0]}` has changed, so the cache starts again. If it changes in every "
-                "epoch, the cache gains nothing: if the items do not depend on it, pass `version=`.",
+                "epoch, the cache gains nothing: if the items do not depend on it, pass "
+                "`version=`.",
             )
         self.notes.say()
 

@@ -7,6 +7,7 @@ __all__ = ['Probe', 'probe']
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #a0825f3f
 from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
 from time import perf_counter
@@ -56,7 +57,7 @@ class _Timed:
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #f5fb5c7e
 class Probe(NamedTuple):
-    steps: list[tuple[str, float, str]] = []  # Each has a name, seconds for a batch, and a role
+    steps: Sequence[tuple[str, float, str]] = ()  # Each has a name, seconds for a batch, and a role
     reading: float = 0.0
     own_draws: bool = False  # The dataset draws from generators that torch does not seed
 
@@ -81,6 +82,7 @@ def probe(setup: Setup, seconds: float) -> Probe:
 
     indices = [*chain(*setup.indices)] if setup.batch_size else setup.indices
     before, count = generators.states(), 0
+    fetch: Callable[[Any], Any]
     with suppress(Exception):
         if fastai is not None and hasattr(fastai.after_item, "fs"):
             after_item = recorder_for(None)

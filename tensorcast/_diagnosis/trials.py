@@ -31,7 +31,7 @@ def _detach(folder: str) -> None:
     tempfile.tempdir = os.environ["TMPDIR"] = folder
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    vars(forkserver._forkserver).update(_forkserver_pid=None, _forkserver_alive_fd=None)  # type: ignore[attr-defined]
+    vars(forkserver._forkserver).update(_forkserver_pid=None, _forkserver_alive_fd=None)
     for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
         with suppress(OSError):
             link, descriptor = f"/proc/self/fd/{name}", int(name)
@@ -62,7 +62,7 @@ def _work(trial: Callable[[], Iterator[Any]], pipe: Any, folder: str) -> None:
 
 # %% ../../nbs/internals/diagnosis/96_trials.ipynb #73bb101a
 def in_child(trial: Callable[[], Iterator[Any]], seconds: float, grace: float = 0) -> Any:
-    "The last thing that `trial` yields within `seconds`, or its first within `grace` more. Else `None`."
+    "What `trial` last yields within `seconds`, or first within `grace` more. Else `None`."
     forks = "fork" in multiprocessing.get_all_start_methods()
     context = notebook_context(multiprocessing.get_context("fork" if forks else "spawn"))
     (ours, theirs), result, end = context.Pipe(False), None, monotonic() + seconds

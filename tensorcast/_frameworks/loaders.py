@@ -109,7 +109,7 @@ def _change_saved_arguments(
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     old = {id(value): name for name in settings if (value := getattr(loader, name)) is not None}
     arguments = attributes["__pl_saved_args"]
-    given = [
+    given: list[Any] = [
         old.get(id(x)) or (x is None and [*names, None][min(n, len(names))])
         for n, x in enumerate(arguments)
     ]
@@ -119,11 +119,7 @@ def _change_saved_arguments(
     options = attributes["__pl_saved_kwargs"] = dict(attributes["__pl_saved_kwargs"])
     for name in settings.keys() - {*names, *given}:
         named = name == "multiprocessing_context" and name in options  # Perhaps by a string
-        unchanged = (
-            named
-            or name in options
-            and any(options[name] is x for x in (None, getattr(loader, name)))
-        )
+        unchanged = named or any(options.get(name, ...) is x for x in (None, getattr(loader, name)))
         if unchanged or (
             name not in options and name != "dataset" and (takes_any or name in parameters)
         ):
@@ -144,7 +140,7 @@ class TorchView(View):
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.persistent = bool(persistent) or _REPEATING.covers(type(loader))
         batching = sampler if batching is None else batching
-        self.samplers = batching, getattr(batching, "sampler", None)
+        self.samplers: Any = batching, getattr(batching, "sampler", None)
         self.drops_last = any(getattr(each, "drop_last", False) for each in self.samplers)
 
     def worker_options(self) -> dict[str, Any]:

@@ -25,10 +25,11 @@ def _dumps(value: Any) -> bytes:
     main, sent = sys.modules["__main__"], list[Any]()
     is_script = bool(getattr(main, "__file__", None) or getattr(main, "__spec__", None))
 
+    forking: Any = reduction.ForkingPickler
+    reducers = ChainMap(forking._extra_reducers, cloudpickle.Pickler.dispatch_table)
+
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        dispatch_table = ChainMap(
-            reduction.ForkingPickler._extra_reducers, cloudpickle.Pickler.dispatch_table
-        )  # type: ignore[attr-defined]
+        dispatch_table = reducers
 
         def reducer_override(self, part: Any) -> Any:
             defined = issubclass(type(part), type) or type(part) is FunctionType

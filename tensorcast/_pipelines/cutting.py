@@ -16,8 +16,9 @@ from .._base.randomness import Generators
 _FLOATS = """ToTensor MaybeToTensor ToDtype ConvertImageDtype Normalize ToFloat"""
 _BYTES = "PILToTensor MaybePILToTensor ToImage ToPureTensor ToTensorV2"
 _OTHERS = """Compose StandardTransform Lambda Identity NoOp Resize LongestMaxSize SmallestMaxSize
-CenterCrop CenterCropOrPad Crop FiveCrop TenCrop TrimBorder Pad PadIfNeeded Grayscale ToGray RGB ToRGB
-ToPILImage ToNumpy LinearTransformation ConvertBoundingBoxFormat ClampBoundingBoxes SanitizeBoundingBoxes"""
+CenterCrop CenterCropOrPad Crop FiveCrop TenCrop TrimBorder Pad PadIfNeeded Grayscale ToGray RGB
+ToRGB ToPILImage ToNumpy LinearTransformation ConvertBoundingBoxFormat ClampBoundingBoxes
+SanitizeBoundingBoxes"""
 _LIBRARIES = ("torchvision", "timm", "albumentations")
 _TO_FLOATS, _TO_BYTES, _FIXED = (
     Foreign(" ".join(f"{package}.{name}" for package in _LIBRARIES for name in names.split()))
@@ -111,6 +112,10 @@ class Pipeline:
             last = number + 1 == len(self.steps)
             args, kwargs = (result, {}) if last else self.as_arguments(result, args)
         return Call(count, args, kwargs)
+
+    def last_tail(self, start: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        "`tail`, where the result is only to be stacked."
+        return self.tail(start, args, kwargs)
 
     def tail(self, start: int, args: Any, kwargs: dict[str, Any]) -> Any:
         if start == len(self.steps) and start:

@@ -18,9 +18,24 @@ from .._cache.encoding import encode, same_item
 from .._cache.folders import Folder
 from .._cache.items import ItemCache, fetches_batches
 from .cutting import Pipeline, name_of
+from .fusing import Unconverted, stack_unconverted
 from .libraries import pipeline_for
 from .recording import Abandoned, Recorded, Recorder, Recording, shadow_of
 from ..errors import TensorcastError
+
+# %% ../../nbs/internals/pipelines/95_fetching.ipynb #59b8d5ee
+def _alike(items: list[Any]) -> list[Any]:
+    "`default_collate` goes by the first item, so all must be unconverted, or none."
+    waiting = [
+        type(item) is tuple and bool(item) and type(item[0]) is Unconverted for item in items
+    ]
+    if all(waiting):
+        stack_unconverted()
+        return items
+    return [
+        (x[0].table(x[0].array), *x[1:]) if waits else x
+        for x, waits in zip(items, waiting, strict=True)
+    ]
 
 # %% ../../nbs/internals/pipelines/95_fetching.ipynb #d4328558
 _BY_HAND = """the dataset works on its transform's result, or on the generators after it, so its \
@@ -104,10 +119,17 @@ class DatasetCache(ItemCache):
 
     def is_comparable(self, first: Any, second: Any) -> bool:
         cuts = [type(x) is Recorded and [call[:2] for call in x.calls] for x in (first, second)]
-        return bool(cuts[0] == cuts[1] or all(cuts) and len(first.calls) != len(second.calls))
+        return bool(cuts[0] == cuts[1] or (all(cuts) and len(first.calls) != len(second.calls)))
 
-    def served(self, item: Any) -> Any:
-        return item.replay(self.pipelines) if type(item) is Recorded else item
+    def served(self, item: Any, stacked: bool = False) -> Any:
+        "With `stacked`, the image of an `(image, ...)` tuple may be left unconverted."
+        if type(item) is not Recorded:
+            return item
+        calls, rest, holes = item
+        if stacked and type(rest) is tuple and len(calls) == 1 and holes == [((0,), 0, ())]:
+            number, start, args, kwargs, _ = calls[0]
+            return self.pipelines[number].last_tail(start, args, kwargs), *rest[1:]
+        return item.replay(self.pipelines)
 
     def leave_alone(self, reason: str) -> None:
         self.notes.leave("left alone", reason, aloud=False)
@@ -115,7 +137,7 @@ class DatasetCache(ItemCache):
         self.stop(reason, aloud=False)
 
     def _agrees(self, index: Any) -> bool:
-        "Make one item both ways. A dataset that differs from itself, or that raises, shows nothing."
+        "Make one item both ways. A dataset that differs from itself, or raises, shows nothing."
         before = self.generators.states()
 
         def made(fetch: Callable[[Any], Any]) -> tuple[Any, list[Any]]:
@@ -135,22 +157,21 @@ class DatasetCache(ItemCache):
                 return not same_item(expected, made(self.dataset.__getitem__)[0])
         return True
 
+    def _verify(self, indices: Sequence[Any]) -> None:
+        steps = [[name_of(step) for step in each.given] for each in self.pipelines]
+        kind, began = f"verified {self.name} {steps}", time.perf_counter()
+        self.to_verify *= not self.notes.read(kind)
+        for index in indices[: self.to_verify]:
+            if not self._agrees(index):
+                return self.leave_alone(f"item {index!r:.60} differed when it was made in parts.")
+            self.to_verify = (self.to_verify - 1) * (time.perf_counter() - began < 0.1)
+            if not self.to_verify:
+                self.notes.leave(kind)
+                break
+
     def ready(self, indices: Sequence[Any]) -> None:
         if self.pipelines and self.to_verify:
-            steps = [[name_of(step) for step in each.given] for each in self.pipelines]
-            if not self.notes.read(kind := f"verified {self.name} {steps}"):
-                began = time.perf_counter()
-                for index in indices[: self.to_verify]:
-                    if not self._agrees(index):
-                        return self.leave_alone(
-                            f"item {index!r:.60} came out differently when its transform was run in parts."
-                        )
-                    self.to_verify = (self.to_verify - 1) * (time.perf_counter() - began < 0.1)
-                    if not self.to_verify:
-                        self.notes.leave(kind)
-                        break
-            else:
-                self.to_verify = 0
+            self._verify(indices)
         watching = self.in_worker and self.watched != self.pid and self.generators.own
         self.states = self.generators.states() if self.pipelines or watching else None
 
@@ -158,18 +179,24 @@ class DatasetCache(ItemCache):
         "Two workers whose generators go from one state to one other are drawing the same numbers."
         self.watched, own = self.pid, len(self.generators.own)
         pairs = zip(self.states[:own], self.generators.states(), strict=False)
-        if moved := next((pair for pair in pairs if pair[0] != pair[1]), None):
-            if not self.notes.leave(hashlib.sha256(pickle.dumps(moved)).hexdigest()):
-                self.notes.leave("frozen", _FROZEN)
+        moved = next((pair for pair in pairs if pair[0] != pair[1]), None)
+        if moved and not self.notes.leave(hashlib.sha256(pickle.dumps(moved)).hexdigest()):
+            self.notes.leave("frozen", _FROZEN)
 
-    def batch(self, indices: Sequence[Any], finish: Any = None, together: bool = True) -> list[Any]:
+    def batch(
+        self,
+        indices: Sequence[Any],
+        finish: Any = None,
+        together: bool = True,
+        stacked: bool = False,
+    ) -> list[Any]:
         "The items, each taken through `finish` before the next is made."
         results: Any = []
         self.states = None
         items = self.items(indices, together and self.batched)
         while True:
             try:
-                item = self.served(next(items))
+                item = self.served(next(items), stacked)
             except StopIteration:
                 break
             except Exception as error:
@@ -182,7 +209,7 @@ class DatasetCache(ItemCache):
             return self._as_stock(indices, finish)
         if self.in_worker and self.watched != self.pid and self.states:
             self._watch_for_repeats()
-        return results
+        return _alike(results) if stacked else list(results)
 
     def _as_stock(self, indices: Sequence[Any], finish: Any) -> list[Any]:
         self.generators.restore(self.states)

@@ -44,6 +44,12 @@ class TorchvisionPipeline(Pipeline):
     def as_arguments(self, result: Any, args: Any) -> tuple[Any, dict[str, Any]]:
         return result if len(args) > 1 else (result,), {}
 
+    def last_tail(self, start: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        finish = self.steps[-1] if self.steps else None
+        if type(finish) is not Finish or len(args) != 1 or kwargs:
+            return self.tail(start, args, kwargs)
+        return finish(run_steps(self.steps[start:-1], args), later=True)
+
     def fuse(self) -> None:
         given = self.given
         if not self.exact:

@@ -189,7 +189,8 @@ class Recording:
             }
             if len(used) < len(self.calls):  # A result has gone where it cannot be seen
                 _touch()
-            self.generators.restore(self.at_first_call or [])
+            if self.learnt.get("several calls"):
+                self.generators.restore(self.at_first_call or [])
             return Recorded(self.calls, item, holes)
         finally:
             ACTIVE.reset(token)

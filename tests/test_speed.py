@@ -1,0 +1,385 @@
+"""speed_up gives the stock loader's batches, bit for bit. This file needs only torchvision."""
+
+import copy
+import pickle
+import random
+import subprocess
+import sys
+
+import cached as data
+import numpy as np
+import pytest
+import torch
+from cached import fetches, log, temp  # noqa: F401
+from PIL import Image
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+)
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.datasets import ImageFolder, VisionDataset
+from torchvision.transforms import v2
+
+from tensorcast import CachedDataset, Collector, DeviceLoader, TensorcastError, named_tensors, speed_up
+from tensorcast._pipelines import fusing
+
+pytestmark = data.MARKS
+COUNT, NORMAL = 22, ([0.4, 0.5, 0.6], [0.2, 0.3, 0.1])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root, draw = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    for index in range(COUNT):
+        (root / str(index % 2)).mkdir(exist_ok=True)
+        pixels = draw.integers(256, size=(6, 8, 3), dtype=np.uint8)
+        Image.fromarray(pixels).resize((40 + index % 3, 30)).save(root / f"{index % 2}/{index}.jpg")
+    return root
+
+
+class Files(Dataset):
+    "Item `i` is `finish(self, image, i)`."
+
+    def __init__(self, folder, tfms, finish=None, log=None):
+        self.files, self.tfms, self.finish, self.log = sorted(folder.glob("*/*")), tfms, finish, log
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        if self.log:
+            with open(self.log, "a") as file:
+                file.write(f"{index}\n")
+        image = Image.open(self.files[index]).convert("RGB")
+        return self.finish(self, image, index) if self.finish else (self.tfms(image), index)
+
+
+def seeded(loader, epochs=3):
+    torch.manual_seed(1), random.seed(1), np.random.seed(1)
+    return [list(loader) for _ in range(epochs)], torch.rand(1), random.random(), np.random.rand()
+
+
+def assert_same(ours, stock):
+    found, expected = seeded(ours), seeded(stock)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    forms = [[(type(x), x.stride()) for _, x in named_tensors(each)] for each in (found, expected)]
+    assert forms[0] == forms[1]
+
+
+def compare(make, **options):
+    "Three epochs both ways. It gives the repr of the fast loader's dataset."
+    ours, stock = (DataLoader(make(), 5, shuffle=True, **options) for _ in range(2))
+    assert_same(ours := speed_up(ours), stock)
+    return repr(ours.dataset)
+
+
+def floats(lib):
+    return [lib.ToTensor(), lib.Normalize(*NORMAL)]
+
+
+def new_floats():
+    return [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*NORMAL)]
+
+
+def sometimes(image):
+    return image.rotate(90) if image.width == 41 and random.random() < 0.5 else image
+
+
+RECIPES = {  # What happens to each step: cached, fused or as it is
+    "a f f f": lambda t: [t.RandomResizedCrop(16), t.RandomHorizontalFlip(), *floats(t)],
+    "c c f f": lambda t: [t.Resize(20), t.CenterCrop(16), *floats(t)],
+    "f f f f": lambda t: [t.RandomCrop(16, 4), t.RandomHorizontalFlip(0.3), *floats(t)],
+    "f f f": lambda t: [t.RandomVerticalFlip(), t.RandomCrop(28, (1, 2, 3, 4), padding_mode="reflect"), t.PILToTensor()],
+    "c f f f": lambda t: [t.Grayscale(), t.RandomCrop(30, (1, 2), fill=9), t.ToTensor(), t.Normalize([0.5], [0.2])],
+    "a a f f a": lambda t: [t.RandomCrop(44, pad_if_needed=True), t.ColorJitter(0.3), *floats(t), t.RandomErasing()],
+    "c a f f f": lambda t: [t.Compose([t.Resize((16, 16))]), t.TrivialAugmentWide(), *new_floats()],
+    "c a a a": lambda t: [v2.ToImage(), v2.RandomResizedCrop(16), *new_floats()[1:]],
+    "c c c": lambda t: [t.ToTensor(), t.Resize((8, 8)), lambda x: x * 2],
+    "f f f ": lambda t: [t.RandomCrop(8), t.PILToTensor(), t.ConvertImageDtype(torch.bfloat16)],
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("lib", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("roles", RECIPES)
+def test_torchvisions_recipes(folder, roles, lib, workers):
+    shown = compare(lambda: ImageFolder(folder, lib.Compose(RECIPES[roles](lib))), num_workers=workers)
+    assert f"cache: on, {COUNT} items" in shown
+    assert [part[0] for part in shown.partition("steps: ")[2].split("(")[1:]] == roles.split()
+
+
+def recipe(lib=v1, size=16):
+    return lib.Compose([lib.RandomResizedCrop(size), lib.RandomHorizontalFlip(), *floats(lib)])
+
+
+def segmented(self, image, index):
+    mask = tv_tensors.Mask(torch.arange(30 * image.width).view(30, -1) % 7)
+    image, mask = self.tfms(image, mask)
+    return {"image": image, "mask": mask}
+
+
+def detected(self, image, index):
+    boxes = tv_tensors.BoundingBoxes([[1, 2, 20, 25], [9, 9, 30, 28]], format="XYXY", canvas_size=image.size[::-1])
+    return self.tfms(image, {"boxes": boxes, "labels": torch.tensor([index, 1])})
+
+
+def substituted(self, image, index):
+    return self[random.randrange(4)] if index == 7 else (self.tfms(image), index)
+
+
+def joint():
+    return v2.Compose([v2.Resize((24, 24)), v2.RandomResizedCrop(16), v2.RandomHorizontalFlip(), *new_floats()])
+
+
+class TwoViews:
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __call__(self, image):
+        return [self.transform(image), self.transform(image)]
+
+
+class Paired(VisionDataset):
+    def __init__(self, folder):
+        super().__init__(transform=recipe(), target_transform=lambda y: y + 1)
+        self.files = Files(folder, lambda image: image).files
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        return self.transforms(Image.open(self.files[index]), index)
+
+
+def chained(folder, log):
+    pipelines = {"crop": v1.Compose([v1.RandomCrop(16)]), "floats": v1.Compose(floats(v1))}
+    return Files(folder, pipelines, lambda d, x, i: d.tfms["floats"](d.tfms["crop"](x)), log)
+
+
+DATASETS = {
+    "segmentation": lambda f, log: Files(f, joint(), segmented, log),
+    "detection": lambda f, log: Files(f, joint(), detected, log),
+    "two calls": lambda f, log: Files(f, recipe(), lambda d, x, i: [d.tfms(x), d.tfms(x)], log),
+    "two views": lambda f, log: Files(f, TwoViews(recipe()), lambda d, x, i: (*d.tfms(x), i), log),
+    "two pipelines": chained,
+    "a function": lambda f, log: Files(f, lambda x: recipe()(x), log=log),
+    "a rare draw": lambda f, log: Files(f, v1.Compose([sometimes, recipe()]), log=log),
+    "a random substitute": lambda f, log: Files(f, recipe(), substituted, log),
+    "no pipeline": lambda f, log: Files(f, None, lambda d, x, i: np.array(x)[:9, :9], log),
+    "a fixed result that is used": lambda f, log: Files(f, v1.Compose([v1.CenterCrop(8), v1.ToTensor()]), lambda d, x, i: d.tfms(x) * 2, log),
+    "torchvision's pair": lambda f, log: Paired(f),
+    "joined": lambda f, log: Subset(ConcatDataset([Files(f, recipe(), log=log), Files(f, recipe(v2), log=log)]), range(9, 40)),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", DATASETS)
+def test_hand_written_datasets_decode_once(folder, name, workers, log):
+    ours, stock = (DataLoader(DATASETS[name](folder, log), 5, True, num_workers=workers) for _ in "12")
+    assert_same(ours := speed_up(ours), stock)
+    fetches(log), list(ours)
+    assert (len(fetches(log)) <= 4, "cache: on" in repr(ours.dataset)) == (True, True)
+
+
+def with_one_state(self, image, index):
+    state = torch.get_rng_state()
+    first = self.tfms(image)
+    torch.set_rng_state(state)
+    return first, self.tfms(image)
+
+
+def with_one_seed(self, image, index):
+    seed = random.randrange(1000)
+    return [(torch.manual_seed(seed), self.tfms(image))[1] for _ in range(2)]
+
+
+def swallowing(self, image, index):
+    try:
+        return torch.flip(self.tfms(image), [0])
+    except BaseException:
+        return torch.zeros(3, 16, 16)
+
+
+def resizing(self, image, index):
+    self.tfms.transforms[1].p = index % 2
+    return self.tfms(image)
+
+
+USES = {
+    "a method": lambda d, x, i: d.tfms(x).double(),
+    "for one item": lambda d, x, i: d.tfms(x) * 2 if i == 13 else d.tfms(x),
+    "isinstance": lambda d, x, i: (y := d.tfms(x), isinstance(y, torch.Tensor)),
+    "NumPy": lambda d, x, i: np.asarray(d.tfms(x)),
+    "a later draw": lambda d, x, i: (d.tfms(x), torch.rand(1)),
+    "one state": with_one_state,
+    "one seed": with_one_seed,
+    "a swallowed error": swallowing,
+    "a step that is set": resizing,
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("use", USES)
+def test_a_dataset_that_works_on_the_result_stays_right_and_is_told_once(folder, use, workers):
+    with data.said() as said:
+        compare(lambda: Files(folder, recipe(), USES[use]), num_workers=workers)
+    assert ["cut it by hand" in each for each in said] == [True]
+
+
+def test_it_checks_itself(folder, monkeypatch):
+    monkeypatch.setattr(fusing, "_crop", lambda step, array: array[:, :8, :8])
+    shown = compare(lambda: ImageFolder(folder, v1.Compose([v1.RandomCrop(8), v1.ToTensor()])))
+    assert "cache: off, since item" in shown
+
+
+def test_a_step_with_a_generator_that_cannot_be_seen_is_not_frozen(folder):
+    steps = v1.Compose([lambda x: x.rotate(np.random.default_rng().uniform(0, 360)), v1.CenterCrop(8), v1.ToTensor()])
+    loader = speed_up(DataLoader(ImageFolder(folder, steps), COUNT))
+    assert not next(iter(loader))[0].equal(next(iter(loader))[0])
+    assert "two fetches of one item" in repr(loader.dataset)
+
+
+def test_an_error_in_a_step_is_the_datasets_to_raise_or_handle(folder):
+    def handling(self, image, index):
+        try:
+            return self.tfms(image)
+        except ValueError:
+            return torch.zeros(3, 30, 41)
+
+    steps = v1.Compose([v1.RandomHorizontalFlip(), v1.RandomCrop((30, 41)), v1.ToTensor()])
+    compare(lambda: Files(folder, steps, handling))
+    with pytest.raises(ValueError, match="larger than input"):
+        list(speed_up(DataLoader(Files(folder, steps), 5)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_it_follows_changes_and_a_new_augmentation_keeps_the_cache(folder, workers, log):
+    ours, stock = (DataLoader(Files(folder, recipe(), log=log), 5, num_workers=workers) for _ in "12")
+    original, ours = ours.dataset, speed_up(ours)
+    list(ours)
+    for change in (
+        lambda d: setattr(d, "tfms", recipe(size=12)),
+        lambda d: setattr(d.tfms.transforms[0], "size", (8, 8)),
+        lambda d: d.tfms.transforms[-1].mean.__setitem__(0, 0.1),
+        lambda d: d.tfms.transforms.insert(1, v1.RandomRotation(9)),
+    ):
+        change(ours.dataset), change(stock.dataset), fetches(log), list(ours)
+        assert len(fetches(log)) < 10
+        assert_same(ours, stock)
+    assert original.tfms is ours.dataset.tfms
+    NORMAL[0][0] = 0.4
+
+
+def test_the_loader_and_the_dataset_are_left_as_they_were(folder):
+    class Own(DataLoader):
+        pass
+
+    stock = Own(dataset := Subset(ImageFolder(folder, recipe()), range(9)), 4, num_workers=1)
+    before = [dict(vars(each)) for each in (stock, dataset, dataset.dataset)]
+    list(ours := speed_up(stock))
+    assert [vars(each) for each in (stock, dataset, dataset.dataset)] == before
+    assert (type(ours), speed_up(ours) is ours, ours.dataset.dataset) == (Own, True, dataset.dataset)
+    assert isinstance(ours.dataset, Subset)
+    assert speed_up(ours, exact=False).dataset._cache.dataset is dataset
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy(folder, clone):
+    ours = speed_up(stock := DataLoader(ImageFolder(folder, recipe()), 5, num_workers=1))
+    list(ours)
+    assert b"tensorcast._" not in pickle.dumps(ours)
+    assert_same(clone(ours), stock)
+
+
+@pytest.mark.parametrize("bound", [1, 60_000])
+def test_without_room_it_still_fuses(folder, bound):
+    stock = DataLoader(ImageFolder(folder, recipe()), 5, num_workers=1)
+    with data.said() as said:
+        assert_same(ours := speed_up(stock, max_bytes=bound), stock)
+    assert (["is full" in each for each in said], "(fused)" in repr(ours.dataset)) == ([True], True)
+
+
+@pytest.mark.parametrize("lib", [v1, v2])
+@pytest.mark.parametrize("mode", ["BILINEAR", "BICUBIC", "NEAREST"])
+def test_not_exact_differs_by_rounding_and_keeps_the_draws_and_the_masks(folder, lib, mode):
+    steps = lib.Compose([lib.RandomResizedCrop(23, interpolation=v1.InterpolationMode[mode]), lib.PILToTensor()])
+    stock = DataLoader(Files(folder, steps, lambda d, x, i: (d.tfms(x), d.tfms(x.convert("L")))), COUNT)
+    ([[(images, masks)]], *draws), ([[expected]], *others) = seeded(speed_up(stock, exact=False), 1), seeded(stock, 1)
+    most = (images.int() - expected[0]).abs().max()
+    assert (draws, masks.equal(expected[1])) == (others, True)
+    assert most <= {"BILINEAR": 1, "BICUBIC": 4, "NEAREST": 0}[mode]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(7))
+
+
+def test_what_it_cannot_speed_up_it_leaves_alone():
+    stream = speed_up(DataLoader(Stream(), 4, num_workers=1))
+    assert (type(stream.dataset), [x.tolist() for x in stream][-1]) == (Stream, [4, 5, 6])
+    assert "in memory already" in compare(lambda: TensorDataset(torch.arange(9)))
+    assert "every fetch moves" in compare(lambda: data.Made(9, lambda index: random.random()))
+    unbatched = DataLoader([[1, 2], [3, 4]], None, num_workers=1)
+    assert list(speed_up(unbatched)) == list(unbatched)
+    lambdas = speed_up(DataLoader(data.Made(3, lambda index: lambda: index), 3, collate_fn=list))
+    assert [each() for each in next(iter(lambdas))] == [0, 1, 2]
+    with pytest.raises(TensorcastError, match=r"speed_up\(DataLoader"):
+        speed_up([1, 2])
+
+
+def test_the_cache_goes_off_where_fetching_is_cheaper():
+    large = torch.zeros(200_000)
+    assert "cheaper than the cache" in compare(lambda: data.Made(40, lambda index: large))
+
+
+def test_a_cached_dataset_does_the_same(folder):
+    dataset = ImageFolder(folder, recipe())
+    assert_same(DataLoader(cached := CachedDataset(dataset), 5), DataLoader(dataset, 5))
+    assert (f"{COUNT} items" in repr(cached), speed_up(DataLoader(cached)).dataset) == (True, cached)
+    with pytest.raises(TensorcastError, match="every fetch moves"):
+        CachedDataset(Files(folder, recipe(), USES["a method"]))[0]
+
+
+def test_a_device_loader_wraps_it_and_a_collector_follows_it(folder):
+    dataset = Files(folder, recipe())
+    stock = DataLoader(dataset, 5, sampler=DistributedSampler(dataset, 1, 0), num_workers=1)
+    for loader in (DeviceLoader(speed_up(stock), "cpu"), speed_up(DeviceLoader(stock, "cpu"))):
+        assert_same(loader, stock)
+        collector = Collector(loader)
+        for _, ids in loader:
+            collector.add(ids)
+        assert collector.result().tolist() == list(range(COUNT))
+
+
+CELL = """
+import dataclasses, torch, tensorcast as tc
+from torchvision import transforms
+@dataclasses.dataclass
+class Batch: x: torch.Tensor
+class Triples(torch.utils.data.Dataset):
+    transform = None
+    def __len__(self): return 4
+    def __getitem__(self, i): return Batch(self.transform(torch.tensor(i)))
+data = Triples()
+data.transform = transforms.Compose([lambda x: 3 * x])
+options = dict(num_workers=1, multiprocessing_context="{}")
+loader = torch.utils.data.DataLoader(data, 2, collate_fn=lambda b: Batch(torch.stack([x.x for x in b])), **options)
+loader = tc.speed_up(loader)
+for _ in range(2):
+    assert [(type(b), b.x.tolist()) for b in loader] == [(Batch, [0, 3]), (Batch, [6, 9])]
+assert "4 items" in repr(loader.dataset) and type(loader.dataset[1]) is Batch
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_main_module_that_workers_cannot_import(method):
+    result = subprocess.run([sys.executable, "-c", CELL.format(method)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
