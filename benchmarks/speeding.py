@@ -96,7 +96,9 @@ def write_large(folder: Path, count: int) -> None:
     for number, pixels in enumerate(load_sample_images().images):
         large = np.array(Image.fromarray(pixels).resize((4000, 3000))) + noise
         (folder / str(number)).mkdir(parents=True)
-        Image.fromarray(large.clip(0, 255).astype(np.uint8)).save(first := folder / f"{number}/0.jpg")
+        Image.fromarray(large.clip(0, 255).astype(np.uint8)).save(
+            first := folder / f"{number}/0.jpg"
+        )
         for copy in range(1, count // 2):
             os.link(first, first.with_stem(str(copy)))
 
@@ -108,7 +110,9 @@ def in_fastai(setup: Setup, name: str, folder: Path, step: str, size: int) -> It
     from tensorcast.fastai import CacheItems
 
     options = {"valid_pct": 0.05, "seed": 0, "bs": setup.pick(BATCH, 4), "num_workers": 1}
-    dls = vision.ImageDataLoaders.from_folder(folder, item_tfms=getattr(vision, step)(size), **options)
+    dls = vision.ImageDataLoaders.from_folder(
+        folder, item_tfms=getattr(vision, step)(size), **options
+    )
     dls.train.after_batch = vision.Pipeline()
 
     def cached(exact: bool) -> Any:
@@ -125,7 +129,9 @@ def in_fastai(setup: Setup, name: str, folder: Path, step: str, size: int) -> It
 def in_memory(setup: Setup, name: str, dataset: Any, workers: int) -> Iterator[Row]:
     "A whole first epoch, with the call."
     stock = DataLoader(dataset, BATCH, shuffle=True, num_workers=workers)
-    times = setup.in_turns({EXACT: lambda: drain(speed_up(stock)), "stock": partial(drain, stock)}, 9)
+    times = setup.in_turns(
+        {EXACT: lambda: drain(speed_up(stock)), "stock": partial(drain, stock)}, 9
+    )
     yield compare(name, per_batch(times, len(dataset)), EXACT, at_most=1 / 0.9)
 
 
@@ -163,18 +169,26 @@ def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
         count = setup.pick(20_000, 64)
         tensors = TensorDataset(torch.rand(count, 64), torch.arange(count))
         rows = {
-            "32 px PNGs, padded crop and flip": row(pngs, classic(transforms.RandomCrop(32, 4), flip), 4.5, peers=small),
+            "32 px PNGs, padded crop and flip": row(
+                pngs, classic(transforms.RandomCrop(32, 4), flip), 4.5, peers=small
+            ),
             "JPEGs, random crop and flip": row(jpegs, classic(crop, flip), 2, 3.2, peers=training),
             "JPEGs, resize and centre crop": row(jpegs, centre, 7, peers=validation),
-            "random crops, persistent workers": row(jpegs, classic(crop, flip), 2.6, 4.3, persistent=True),
-            "random crops, no room for a cache": row(jpegs, classic(crop, flip), 1.2, 1.6, max_bytes=1),
+            "random crops, persistent workers": row(
+                jpegs, classic(crop, flip), 2.6, 4.3, persistent=True
+            ),
+            "random crops, no room for a cache": row(
+                jpegs, classic(crop, flip), 1.2, 1.6, max_bytes=1
+            ),
             "random crops, in v2": row(jpegs, v2.Compose(training[1:] + v2_steps), None, None),
             "timm's recipe with RandAugment": row(jpegs, rand_augment, None, None),
             "random crops with ColorJitter": row(jpegs, jitter, None, None),
             "12-megapixel JPEGs, random crops": row(large, classic(crop, flip), None, None),
             "a TensorDataset, first epoch": partial(in_memory, setup, dataset=tensors, workers=0),
             "strings, first epoch": partial(in_memory, setup, dataset=["text"] * count, workers=1),
-            "fastai, RandomResizedCrop(224)": partial(in_fastai, setup, folder=jpegs, step="RandomResizedCrop", size=224),
+            "fastai, RandomResizedCrop(224)": partial(
+                in_fastai, setup, folder=jpegs, step="RandomResizedCrop", size=224
+            ),
             "fastai, Resize(460)": partial(in_fastai, setup, folder=jpegs, step="Resize", size=460),
         }
         for name, results in rows.items():
@@ -187,4 +201,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for result in run(Setup(torch.device("cpu")), tuple(sys.argv[1:]) or ("",)):
         times = {name: round(seconds * 1e6) for name, seconds in result["seconds"].items()}
-        print(f"{result['case']}, {result['subject']}: {1 / result['ratio']:.2f}× {times} µs", flush=True)
+        print(
+            f"{result['case']}, {result['subject']}: {1 / result['ratio']:.2f}× {times} µs",
+            flush=True,
+        )

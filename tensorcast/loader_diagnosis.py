@@ -8,7 +8,6 @@ __all__ = ['diagnose_loader', 'Finding', 'LoaderDiagnosis']
 # %% ../nbs/api/04_loader_diagnosis.ipynb #49bd2373
 import html
 import textwrap
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
@@ -149,15 +148,15 @@ def _steps(given: Measured, caches: bool) -> tuple[tuple[str, float, str], ...]:
     )
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #2a7d6b5c
-def _about_size(measured: Measured, items: int) -> str:
+def _about_size(measured: Measured) -> str:
     if measured.nbytes == float("inf"):
         return "There is no room for any item."
     size = f"The cache takes {show_bytes(int(measured.nbytes))} for the whole dataset"
     if measured.fitting == 1:
         return f"{size}, which fits."
     large = " The files are large: put a `Resize` first in the pipeline, which changes the pixels."
-    return f"{size}, and there is room for {measured.fitting:.0%} of it." + large * (
-        measured.nbytes > 1e6 * items
+    return (
+        f"{size}, and there is room for {measured.fitting:.0%} of it." + large * measured.is_large
     )
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #4f0a7d17
@@ -173,86 +172,82 @@ def _gain(before: Run, after: Run) -> float:
     old, new = before.average(), after.average()
     return old / new if new < min(old / 1.2, old - 0.001) else 0
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #aaa2c2d3
+# %% ../nbs/api/04_loader_diagnosis.ipynb #5e119763
+def _add_outcome(report: LoaderDiagnosis, remedy: Remedy, given: Measured, found: Measured) -> None:
+    kind, message, gain = remedy.kind, remedy.message, _gain(given.run, found.run)
+    if kind == "cache" and (given.cached or not found.cached):  # The line adds no cache
+        kind = "pool" if given.run.workers else "fuse"
+    elif kind == "cache":
+        message += f" {_about_size(found)} It gains from the second epoch on."
+        if not gain and found.fitting < 1:
+            _add(report, "full", f"A cache would not help. {_about_size(found)}")
+    if gain > (1.1 * report.gains.get("cache", 1) if kind == "resize" else 0):
+        _add(report, kind, message, remedy.line, gain)
+
+# %% ../nbs/api/04_loader_diagnosis.ipynb #d2b48bc8
+def _try_remedies(
+    report: LoaderDiagnosis, loader: Any, given: Measured, end: float, cache_items: Any
+) -> bool:
+    "Add those that gain. Say whether the items can be cached, as far as is known."
+    remedies, can_cache = [*remedies_for(loader, given)], True
+    for number, remedy in enumerate(remedies):
+        left = end - monotonic()
+        share = max(left / (len(remedies) - number) / 2 - 2 * given.run.start, 0)
+        try:
+            found = left > 0 and in_child(partial(tried, loader, remedy, share, cache_items), left)
+        except Exception:  # A remedy that fails is none
+            continue
+        if found:
+            _add_outcome(report, remedy, given, found)
+            can_cache &= found.cached or remedy.kind != "cache"
+        else:
+            report.untried += (remedy.kind,)
+    return can_cache
+
+# %% ../nbs/api/04_loader_diagnosis.ipynb #05d82dfc
+_PERSISTENT = """Persistent workers start only once. They miss later changes to the dataset, and \
+after the first epoch their random draws differ."""
+_RANDOM = """{} takes {:.0%} of a batch's time. It is random, so no cache can keep it. Make it \
+cheaper, give it a smaller image, or run it on the batch, on the device."""
+
+
+def _add_observations(report: LoaderDiagnosis, loader: Any, given: Measured) -> None:
+    "The findings that need no further trial."
+    run, total = given.run, sum(given.run.parts)
+    gain = _gain(run, run._replace(persistent=True))
+    if gain and isinstance(producer(loader), TorchView):
+        line = f'vars({path_of(loader)})["persistent_workers"] = True'
+        _add(report, "persistent", _PERSISTENT, line, gain)
+    if given.fitting < 1:
+        _add(report, "full", f"The cache is too small. {_about_size(given)} Raise `max_bytes`.")
+    random = [(seconds, name) for name, seconds, role in report.steps if role == "random"]
+    seconds, name = max(random, default=(0, ""))
+    if seconds > max(0.001, total / 3):
+        _add(report, "random", _RANDOM.format(name, seconds / total))
+
+# %% ../nbs/api/04_loader_diagnosis.ipynb #8dc508c7
+_NO_BATCHES = """the loader gave no two batches in time. If they are that slow, give it more \
+`seconds`. It is timed in a forked process, as a worker is, where a dataset that waits for \
+threads or a GPU of its own gets no answer: start those in its first fetch."""
+
+
 def examine_loader(
     loader: Any, seconds: float, cache_items: Any = None, with_batch: bool = False
 ) -> tuple[LoaderDiagnosis, Run]:
     "The report, and the run that it rests on. `cache_items` are a Learner's callback's options."
     _check(loader)
-    end, view = monotonic() + seconds, producer(loader)
+    end = monotonic() + seconds
     trial = partial(as_given, loader, seconds / 5, cache_items, with_batch)
     if (given := in_child(trial, max(seconds / 2, 1), grace=10 + seconds / 2)) is None:
-        raise TensorcastError(
-            "the loader gave no two batches in time. If they are that slow, give it more "
-            "`seconds`. It is timed in a forked process, as a worker is, where a dataset that "
-            "waits for threads or a GPU of its own gets no answer: start those in its first fetch."
-        )
-    run, items, caches = (
-        given.run,
-        len(view.dataset) if given.run.length and hasattr(view.dataset, "__len__") else 0,
-        True,
-    )
-    names = ["fetching", "collating", "handing over"] + ["batch transforms"] * isinstance(
-        view, FastaiView
-    )
-    report = LoaderDiagnosis(
-        dict(zip(names, run.parts, strict=False)), run.start, run.each, run.workers, run.length
-    )
-    remedies: list[Remedy] = [*remedies_for(loader, given)] * (run.average() > 0.0012)
-    for number, remedy in enumerate(remedies):
-        left, found = end - monotonic(), None
-        share = max(left / (len(remedies) - number) / 2 - 2 * run.start, 0)
-        with suppress(Exception):  # A remedy that fails is none
-            if left <= 0 or not (
-                found := in_child(partial(tried, loader, remedy, share, cache_items), left)
-            ):
-                report.untried += (remedy.kind,)
-        kind, message = remedy.kind, remedy.message
-        if found and kind == "cache" and not given.cached:
-            kind = "cache" if (caches := found.cached) else "pool" if run.workers else "fuse"
-            message += f" {_about_size(found, items)} It gains from the second epoch on." * caches
-        if found and (gain := _gain(run, found.run)):
-            if kind != "resize" or gain > 1.1 * report.gains.get("cache", 1):
-                _add(
-                    report,
-                    "pool" if kind == "cache" and given.cached else kind,
-                    message,
-                    remedy.line,
-                    gain,
-                )
-        elif found and kind == "cache" and found.fitting < 1 and not given.cached:
-            _add(report, "full", f"A cache would not help. {_about_size(found, items)}")
-    if isinstance(view, TorchView) and (gain := _gain(run, run._replace(persistent=True))):
-        text = (
-            "Persistent workers start only once. They miss later changes to the dataset, and "
-            "after the first epoch their random draws differ."
-        )
-        _add(
-            report,
-            "persistent",
-            text,
-            f'vars({path_of(loader)})["persistent_workers"] = True',
-            gain,
-        )
-    report.steps = _steps(given, caches)
-    if given.fitting < 1:
-        _add(
-            report,
-            "full",
-            f"The cache is too small. {_about_size(given, items)} Raise `max_bytes`.",
-        )
-    slow = [
-        step
-        for step in report.steps
-        if step[2] == "random" and step[1] > max(0.001, sum(run.parts) / 3)
-    ]
-    for name, seconds, _ in sorted(slow, key=lambda step: -step[1])[:1]:
-        share = seconds / sum(run.parts)
-        _add(
-            report,
-            "random",
-            f"{name} takes {share:.0%} of a batch's time. It is random, so no cache can keep "
-            "it. Make it cheaper, give it a smaller image, or run it on the batch, on the device.",
-        )
+        raise TensorcastError(_NO_BATCHES)
+    run, names = given.run, ["fetching", "collating", "handing over"]
+    if isinstance(producer(loader), FastaiView):
+        names.append("batch transforms")
+    parts = dict(zip(names, run.parts, strict=False))
+    report = LoaderDiagnosis(parts, run.start, run.each, run.workers, run.length)
+    is_quick = run.average() < 0.0012  # No remedy could save a millisecond
+    can_cache = not is_quick and _try_remedies(report, loader, given, end, cache_items)
+    report.steps = _steps(given, can_cache)
+    _add_observations(report, loader, given)
     report.findings.sort(key=lambda finding: -report.gains[finding.kind])
     return report, run

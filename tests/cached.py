@@ -2,14 +2,14 @@
 
 import contextlib
 import os
+import random
 import shutil
+import signal
+import sys
 import tempfile
 import warnings
 from multiprocessing.util import get_temp_dir
 from pathlib import Path
-import random
-import signal
-import sys
 
 import numpy as np
 import pytest
@@ -18,9 +18,6 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from tensorcast import CachedDataset, TensorcastWarning
-
-# Whether a tiny dataset is cheaper than the cache depends on the machine's load.
-MARKS = pytest.mark.filterwarnings("error::tensorcast.TensorcastWarning", "ignore:.*is cheaper than")
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +29,15 @@ def temp(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def no_warning(request):
+    "Only a test's own marks let one pass. Whether a tiny dataset is cheap depends on the load."
+    warnings.simplefilter("error", TensorcastWarning)
+    marks = request.node.iter_markers("filterwarnings")
+    for text in [".*is cheaper than", *(mark.args[0].partition(":")[2] for mark in marks)]:
+        warnings.filterwarnings("ignore", text, TensorcastWarning)
 
 
 @pytest.fixture

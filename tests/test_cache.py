@@ -23,7 +23,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from cached import Made, Scaled, epoch, fetches, log, temp  # noqa: F401
+from cached import Made, Scaled, epoch, fetches, log, no_warning, temp  # noqa: F401
 from launch import torchrun
 from PIL import Image, ImageDraw
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
@@ -33,7 +33,6 @@ from tensorcast import CachedDataset, DeviceLoader, TensorcastError, TensorcastW
 from tensorcast._cache import folders
 from tensorcast._cache.encoding import same_item
 
-pytestmark = data.MARKS
 slow = pytest.mark.slow
 
 
@@ -184,7 +183,8 @@ def test_the_transform_may_work_in_place():
 
 def test_a_dataset_may_reuse_its_buffer():
     dataset = CachedDataset(Made(9, torch.zeros(1).fill_))
-    assert epoch(dataset) == epoch(dataset) == list(range(9))
+    with pytest.warns(TensorcastWarning, match="has changed"):
+        assert epoch(dataset) == epoch(dataset) == list(range(9))
 
 
 def holding(generator, draw):
@@ -553,4 +553,3 @@ def test_files_go_with_the_dataset_while_another_loaders_worker_lives(temp):
     del dataset
     assert not caches(temp)
     assert len(list(iterator)) == 9
-

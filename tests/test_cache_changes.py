@@ -14,7 +14,7 @@ import cached as data
 import numpy as np
 import pytest
 import torch
-from cached import Made, Scaled, epoch, fetches, log, temp  # noqa: F401
+from cached import Made, Scaled, epoch, fetches, log, no_warning, temp  # noqa: F401
 from PIL import Image
 from torch.utils.data import (
     ConcatDataset,
@@ -31,7 +31,6 @@ from torchvision.datasets import ImageFolder
 from tensorcast import CachedDataset, TensorcastWarning
 from tensorcast._cache import versions
 
-pytestmark = data.MARKS
 quiet = pytest.mark.filterwarnings("ignore:.*has changed")
 COUNT, GLOBAL = 60, {}
 
@@ -63,7 +62,9 @@ def indexed(held):
 
 
 def in_attributes(objects):
-    return Labelled(objects, lambda d, i: d.held[i].label, lambda d, i, y: setattr(d.held[i], "label", y))
+    return Labelled(
+        objects, lambda d, i: d.held[i].label, lambda d, i, y: setattr(d.held[i], "label", y)
+    )
 
 
 def slotted():
@@ -86,7 +87,9 @@ def in_a_global():
 def in_a_module():
     module = types.ModuleType("settings")
     module.labels = [0] * COUNT
-    return Labelled(module, lambda d, i: d.held.labels[i], lambda d, i, y: d.held.labels.__setitem__(i, y))
+    return Labelled(
+        module, lambda d, i: d.held.labels[i], lambda d, i, y: d.held.labels.__setitem__(i, y)
+    )
 
 
 def on_the_class():
@@ -98,13 +101,18 @@ def on_the_class():
 
 def in_a_table():
     table = pytest.importorskip("pandas").DataFrame({"y": [0] * COUNT, "name": "a"})
-    return Labelled(table, lambda d, i: d.held.y[i], lambda d, i, y: d.held.loc.__setitem__((i, "y"), y))
+    return Labelled(
+        table, lambda d, i: d.held.y[i], lambda d, i, y: d.held.loc.__setitem__((i, "y"), y)
+    )
 
 
 def in_files(folder):
     for index in range(COUNT):
         (folder / f"{index}").write_text("0")
-    read, write = (lambda d, i: (folder / f"{i}").read_text()), (lambda d, i, y: (folder / f"{i}").write_text(str(y)))
+    read, write = (
+        (lambda d, i: (folder / f"{i}").read_text()),
+        (lambda d, i, y: (folder / f"{i}").write_text(str(y))),
+    )
     return Labelled(None, read, write)
 
 
@@ -123,7 +131,9 @@ HOLDERS = {
     "tensor": lambda folder: indexed(torch.zeros(COUNT)),
     "shared tensor": lambda folder: indexed(torch.zeros(COUNT).share_memory_()),
     "shared array": lambda folder: indexed(multiprocessing.Array("i", COUNT)),
-    "array on shared memory": lambda folder: indexed(np.frombuffer(multiprocessing.RawArray("d", COUNT))),
+    "array on shared memory": lambda folder: indexed(
+        np.frombuffer(multiprocessing.RawArray("d", COUNT))
+    ),
     "managed list": lambda folder: indexed(multiprocessing.Manager().list([0] * COUNT)),
     "memory map": lambda folder: indexed(np.memmap(folder / "y", "i4", "w+", shape=COUNT)),
     "records": lambda folder: in_attributes([Record() for _ in range(COUNT)]),
@@ -151,7 +161,12 @@ class Wrapper:
         return self.fetch(index)
 
 
-WRAPPERS = [lambda d: d, lambda d: Subset(d, range(5, COUNT)), lambda d: ConcatDataset([d]), Wrapper]
+WRAPPERS = [
+    lambda d: d,
+    lambda d: Subset(d, range(5, COUNT)),
+    lambda d: ConcatDataset([d]),
+    Wrapper,
+]
 MODES = {"alone": {}, "workers": {"num_workers": 1}}
 MODES["persistent"] = {"num_workers": 1, "persistent_workers": True}
 
@@ -165,11 +180,16 @@ def test_after_any_edits_it_gives_what_the_stock_loader_gives(holder, mode, tmp_
     chance, dataset = random.Random(holder + mode), HOLDERS[holder](tmp_path)
     wrap = chance.choice(WRAPPERS)
     order = list(range(len(wrap(dataset))))
-    ours, stock = (DataLoader(wrap(d), 8, sampler=order, **MODES[mode]) for d in (CachedDataset(dataset), dataset))
+    ours, stock = (
+        DataLoader(wrap(d), 8, sampler=order, **MODES[mode])
+        for d in (CachedDataset(dataset), dataset)
+    )
     for _ in range(5):
         chance.shuffle(order)
         batches = chance.choice([2, 99, 99])  # Some epochs are broken off
-        found, expected = ([b.tolist() for _, b in zip(range(batches), x, strict=False)] for x in (ours, stock))
+        found, expected = (
+            [b.tolist() for _, b in zip(range(batches), x, strict=False)] for x in (ours, stock)
+        )
         assert found == expected
         if mode == "persistent":
             list(ours), list(stock)  # So that no worker is still reading ahead
@@ -196,7 +216,11 @@ def test_one_fingerprint_for_each_epoch_and_none_for_others(fingerprints, worker
 
 def test_wrapping_and_reading_copy_no_large_attribute():
     dataset = Made(9, int)
-    dataset.blob, dataset.parts, dataset.table = bytes(30 << 20), [bytes(1 << 20)] * 30, np.ones(1 << 22)
+    dataset.blob, dataset.parts, dataset.table = (
+        bytes(30 << 20),
+        [bytes(1 << 20)] * 30,
+        np.ones(1 << 22),
+    )
     CachedDataset([1])[0]
     tracemalloc.start()
     assert CachedDataset(dataset)[3] == 3
@@ -258,7 +282,9 @@ def test_a_counter_restarts_it_which_is_said_once_and_a_version_ends_that(log):
 def test_a_version_freezes_draws_and_keeps_two_folds_apart():
     frozen = CachedDataset(Made(300, lambda index: random.random()), version="1")
     assert epoch(frozen) == epoch(frozen) == epoch(frozen)
-    folds = [CachedDataset(Subset(range(20), range(n, n + 10)), name="x", version="1") for n in (0, 10)]
+    folds = [
+        CachedDataset(Subset(range(20), range(n, n + 10)), name="x", version="1") for n in (0, 10)
+    ]
     assert [epoch(fold) for fold in folds * 2] == [[*range(10)], [*range(10, 20)]] * 2
 
 
@@ -282,7 +308,9 @@ def open_a_file(worker):
     dataset.file, dataset._generator = open(os.devnull), np.random.default_rng(worker)  # noqa: SIM115
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 2, "worker_init_fn": open_a_file}])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"num_workers": 2, "worker_init_fn": open_a_file}]
+)
 def test_a_handle_that_is_opened_late_is_no_change(options, log):
     cached = CachedDataset(Lazy(100, int, log))
     epoch(cached, **options), fetches(log)
@@ -302,7 +330,9 @@ def test_a_worker_that_is_given_plain_data_does_not_use_the_store(method):
         for _ in range(2):
             found = epoch(cached, multiprocessing_context=method, **options)
             assert found == [*range(32), *range(1032, 1064)]
-    assert [("`dataset.shard`" in each, "worker_init_fn" in each) for each in said] == [(True, True)]
+    assert [("`dataset.shard`" in each, "worker_init_fn" in each) for each in said] == [
+        (True, True)
+    ]
     assert epoch(cached) == list(range(64))
 
 
@@ -357,7 +387,9 @@ def test_a_passing_failure_is_not_kept(failure, monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("loader", [lambda path: transforms.PILToTensor()(Image.open(path)), io.decode_image])
+@pytest.mark.parametrize(
+    "loader", [lambda path: transforms.PILToTensor()(Image.open(path)), io.decode_image]
+)
 def test_a_replaced_file_is_fetched_again_whoever_reads_it(loader, workers, tmp_path):
     (tmp_path / "a").mkdir()
     for index in range(20):

@@ -12,12 +12,11 @@ from pathlib import Path
 import cached as data
 import psutil
 import pytest
-from cached import Made, Scaled, epoch, fetches, log, temp  # noqa: F401
+from cached import Made, Scaled, epoch, fetches, log, no_warning, temp  # noqa: F401
 
 from tensorcast import CachedDataset, TensorcastError
 from tensorcast._cache import folders
 
-pytestmark = data.MARKS
 JOB = """
 import os, sys, torch, tensorcast as tc
 from torchvision import transforms
@@ -34,7 +33,14 @@ print(sum(batch.sum().item() for batch in torch.utils.data.DataLoader(cached, 32
 
 
 def start(folder, factor=1, workers=0):
-    command = [sys.executable, "-W", "ignore", "-c", JOB.format(factor=factor, workers=workers), folder]
+    command = [
+        sys.executable,
+        "-W",
+        "ignore",
+        "-c",
+        JOB.format(factor=factor, workers=workers),
+        folder,
+    ]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
@@ -102,7 +108,11 @@ def test_old_versions_go_to_stay_within_the_bound_and_nothing_else(tmp_path, log
     for count in (30, 31, 32, 33):
         fill(kept, log, count, max_bytes=8e6)
         assert sum(file.stat().st_size for file in kept.rglob("data.mdb")) <= 8e6
-    assert [fill(kept, log, count, max_bytes=8e6) < 5 for count in (33, 32, 30)] == [True, True, False]
+    assert [fill(kept, log, count, max_bytes=8e6) < 5 for count in (33, 32, 30)] == [
+        True,
+        True,
+        False,
+    ]
     assert mine.exists()
 
 
@@ -158,8 +168,12 @@ def test_another_hosts_folder_is_not_swept(temp):
 
 
 def test_hosts_are_kept_apart_in_a_folder_on_a_network(tmp_path, monkeypatch):
-    (mounts := tmp_path / "mounts").write_text("a / ext4 rw\nb:/x /my\\040data nfs4 rw\nc /my\\040data/ssd xfs rw\n")
-    local = [folders.is_local(Path(each), mounts) for each in ("/tmp", "/my data/x", "/my data/ssd/x")]
+    (mounts := tmp_path / "mounts").write_text(
+        "a / ext4 rw\nb:/x /my\\040data nfs4 rw\nc /my\\040data/ssd xfs rw\n"
+    )
+    local = [
+        folders.is_local(Path(each), mounts) for each in ("/tmp", "/my data/x", "/my data/ssd/x")
+    ]
     assert local == [True, False, True]
     monkeypatch.setattr(folders, "is_local", lambda path: False)
     ours = folders.Folder(None, None, tmp_path)
@@ -178,7 +192,15 @@ def test_all_caches_share_the_default_bound(monkeypatch, temp):
 
 def test_a_small_cache_maps_little():
     epoch(cached := CachedDataset([1, 2, 3]))
-    assert 0 < sum(m.size for m in psutil.Process().memory_maps() if str(cached._cache.store.path) in m.path) < 1e6
+    assert (
+        0
+        < sum(
+            m.size
+            for m in psutil.Process().memory_maps()
+            if str(cached._cache.store.path) in m.path
+        )
+        < 1e6
+    )
 
 
 def test_a_cache_that_cannot_be_opened_says_so_once(tmp_path):

@@ -9,14 +9,13 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from cached import Made, epoch, fetches, log, temp  # noqa: F401
+from cached import Made, epoch, fetches, log, no_warning, temp  # noqa: F401
 from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
 
 from tensorcast import CachedDataset, TensorcastError, TensorcastWarning
 
-pytestmark = data.MARKS
 ROWS = {"level": list(range(8)), "length": [3, 1, 2] * 2 + [1, 1], "x": [[[1.0, 2], [3, 4]]] * 8}
 
 

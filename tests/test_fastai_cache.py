@@ -1,10 +1,11 @@
 """CacheItems on real Learners and files. Every run is compared with the stock run, bit for bit."""
 
-import collections
 import gc
 import multiprocessing
+import os
 import random
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from cached import no_warning  # noqa: F401
 from fastai.tabular import all as tabular
 from fastai.text import all as text
 from fastai.vision import all as vision
@@ -23,12 +25,9 @@ from torch import nn
 from tensorcast import DeviceLoader, TensorcastError, TensorcastWarning, named_tensors
 from tensorcast.fastai import CacheItems, CastToTensor
 
-pytestmark = [
-    pytest.mark.filterwarnings("error::tensorcast.TensorcastWarning"),
-    pytest.mark.filterwarnings("ignore:load_learner"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:load_learner")
 slow = pytest.mark.slow
-COUNT, OPENED = 30, collections.Counter()
+COUNT, LOG = 30, tempfile.TemporaryFile()  # noqa: SIM115
 
 
 def write_files(folder):
@@ -45,8 +44,15 @@ def files(tmp_path_factory):
 
 
 def counted(file):
-    OPENED[file] += 1
+    os.write(LOG.fileno(), b".")
     return file
+
+
+def opened():
+    "How many files were opened since the last call."
+    count = os.lseek(LOG.fileno(), 0, os.SEEK_CUR)
+    os.lseek(LOG.fileno(), 0, os.SEEK_SET)
+    return count
 
 
 def label(file):
@@ -107,24 +113,26 @@ def fit(learn):
 
 def compare(make_loaders, use=fit, callback=None, **options):
     "Run with and without the callback. Give the cached Learner, and each run's opened files."
-    runs, opened = [], []
+    runs, counts = [], []
     for cbs in ([], [callback or CacheItems()]):
         vision.set_seed(0)
         learn = learner(make_loaders(), cbs, **options)
-        OPENED.clear()
+        opened()
         result = use(learn)
         weights = [each.tolist() for each in learn.model.parameters()]
         draws = random.random(), np.random.rand(), torch.rand(1).item()
         runs.append((learn.seen, result, weights, draws))
-        opened.append(OPENED.total())
+        counts.append(opened())
     assert runs[0] == runs[1]
     assert learn.seen
-    return learn, opened
+    return learn, counts
 
 
 def uncached_steps(learn):
-    pipelines = learn.cache_items._caches.pipelines.values()
-    return [[type(step).__name__ for step in each.rest] for each in pipelines]
+    caches = learn.cache_items._caches.in_use()
+    for cache in caches:  # With workers, it is they that have found the cut
+        cache.fetch(0)
+    return [[type(x).__name__ for x in c.steps[c.pipeline.limit :]] for c in caches]
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
@@ -189,21 +197,75 @@ def test_it_finds_the_fixed_part(expected, files):
 
 def test_later_epochs_hardly_open_a_file(files):
     def use(learn):
-        learn.fit(1), OPENED.clear(), learn.fit(2), learn.get_preds(), learn.get_preds(0)
+        learn.fit(1), opened(), learn.fit(2), learn.get_preds(), learn.get_preds(0)
 
     _, (stock, cached) = compare(lambda: loaders(files, Resize(12)), use)
     assert stock == 3 * COUNT
     assert cached <= 6 * 2 + 2  # Two checks an epoch, and one hit in a hundred
 
 
-def test_a_step_that_proves_random_later_is_an_error(files):
+def test_an_item_that_draws_stays_out(files):
     def rare(file):
         return files[random.randrange(2)] if file.stem == "2" else file
 
-    learn = learner(loaders(files, Resize(12), get_x=rare), [CacheItems()])
-    with pytest.raises(TensorcastError, match="RandTransform"):
+    learn, _ = compare(lambda: loaders(files, Resize(12), get_x=rare))
+    assert f"({COUNT - 1} items" in repr(learn.cache_items)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_corrected_label_and_a_replaced_file(tmp_path, workers):
+    def make():
+        table = pd.DataFrame({"file": map(str, files := write_files(tmp_path))})
+        table["y"] = [*map(label, files)]
+        options = {"item_tfms": Resize(12), "bs": 4, "num_workers": workers, "seed": 0}
+        return vision.ImageDataLoaders.from_df(table, "/", **options)
+
+    def use(learn):
         learn.fit(1)
-    assert "create_batches" not in vars(learn.dls.train)
+        learn.dls.valid.items.iloc[0, 1] = "ab"[learn.dls.valid.items.iloc[0, 1] == "a"]
+        vision.Image.new("RGB", (20, 20)).save(learn.dls.train.items.iloc[0, 0])
+        return fit(learn)
+
+    with pytest.warns(TensorcastWarning, match="has changed"):
+        compare(make, use)
+
+
+def test_ratio_resize_is_cached_and_still_draws(files):
+    learn, _ = compare(lambda: loaders(files, [vision.RatioResize(20), vision.RandomCrop(8)]))
+    assert uncached_steps(learn) == [["RandomCrop", "ToTensor"], []]
+
+
+def test_a_folder_serves_the_next_learner_until_it_is_cleared(files, tmp_path):
+    def run(**options):
+        callback = CacheItems(folder=tmp_path, **options)
+        return compare(lambda: loaders(files, Resize(12)), lambda x: x.fit(1), callback)
+
+    for options in ({}, {"version": "1"}):
+        assert run(**options)[1][1] >= COUNT
+        gc.collect()
+        learn, (_, count) = run(**options)
+        assert count <= 4
+        learn.cache_items.clear(), learn.fit(1)
+        assert opened() >= COUNT
+
+
+def test_adding_it_twice_makes_one_cache(files):
+    learn = learner(loaders(files, Resize(12)), [first := CacheItems()])
+    learn.fit(1), opened()
+    learn.add_cb(CacheItems()).fit(1)
+    assert (opened() <= 4, repr(first)) == (True, repr(learn.cache_items))
+
+
+@pytest.mark.parametrize("step", [Resize, vision.RandomResizedCrop])
+def test_not_exact_differs_by_rounding_and_keeps_the_masks(files, step):
+    runs = []
+    for cbs in ([], [CacheItems(exact=False)]):
+        vision.set_seed(0)
+        fit(learn := learner(loaders(files, step(13), "masks"), cbs, loss_func=any_loss))
+        runs.append(learn.seen)
+    for (image, mask), (rough, same_mask) in zip(*runs, strict=True):
+        assert (image[:3], mask) == (rough[:3], same_mask)
+        assert np.abs(np.subtract(image[3], rough[3])).max() < 1.01 / 255
 
 
 def listed(results):
@@ -385,11 +447,11 @@ def test_removing_it_restores_the_loaders_and_its_files_go_with_it(files):
     learn.fit(1)
     names = [set(vars(each)) for each in (learn, *learn.dls.loaders)]
     for _ in range(2):  # As `fine_tune(cbs=...)` does
-        OPENED.clear(), learn.fit(1, cbs=callback)
-    assert OPENED.total() <= 6
+        opened(), learn.fit(1, cbs=callback)
+    assert opened() <= 6
     assert [set(vars(each)) for each in (learn, *learn.dls.loaders)] == names
-    OPENED.clear(), learn.fit(1)
-    assert OPENED.total() == COUNT
+    opened(), learn.fit(1)
+    assert opened() == COUNT
     folder = callback._caches.folder.path
     del callback
     gc.collect()

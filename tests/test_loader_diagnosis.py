@@ -1,23 +1,28 @@
 """diagnose_loader, and diagnose on a Learner. Slow work sleeps, so no test depends on a time."""
 
+import multiprocessing
 import os
 import pickle
+import queue
 import random
+import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import (
-    ChainDataset,
     DataLoader,
     Dataset,
     IterableDataset,
     Subset,
     WeightedRandomSampler,
 )
+from torchvision import transforms
 
 from tensorcast import (
     CachedDataset,
@@ -26,6 +31,7 @@ from tensorcast import (
     TensorcastError,
     diagnose,
     diagnose_loader,
+    speed_up,
 )
 from tensorcast._diagnosis import timing
 
@@ -183,114 +189,192 @@ def test_the_parts_are_told_apart(workers):
     assert repr(pickle.loads(pickle.dumps(report))) == repr(report)
 
 
-def test_a_batch_slower_than_the_time_allowed_is_fetched_twice():
-    fetched = []
-    loader = DataLoader(Sleepy(0.1), 1, collate_fn=lambda items: fetched.append(0) or items)
-    report = diagnose_loader(loader, seconds=0.05)
-    assert (len(fetched), "At most" in report.findings[0].message) == (2, True)
+class Pictures(Sleepy):
+    def __init__(self, *steps, delay=0.01, count=48, side=40):
+        super().__init__(delay, count)
+        floats = [transforms.ToTensor(), transforms.Normalize([0.4] * 3, [0.2] * 3)]
+        self.transform, self.side = transforms.Compose([*steps, *floats]), side
+
+    def __getitem__(self, index):
+        time.sleep(self.delay)
+        pixels = np.random.default_rng(index).integers(256, size=(4, 4, 3), dtype=np.uint8)
+        return self.transform(Image.fromarray(pixels).resize((self.side, self.side), 0)), index
+
+
+def finding(report, kind):
+    (found,) = (each for each in report.findings if each.kind == kind)
+    return found
+
+
+def two_epochs(loader):
+    torch.manual_seed(0)
+    return [torch.cat(parts) for parts in zip(*loader, *loader, strict=True)]
+
+
+def prefetching(loader):
+    module = pytest.importorskip("timm.data.loader")
+    return module.PrefetchLoader(loader, device=torch.device("cpu"))
 
 
 @pytest.mark.slow
-def test_a_cache_is_measured_unless_the_dataset_is_random():
-    fixed, noisy = (diagnose_loader(DataLoader(x, 4), seconds=3) for x in (Sleepy(), Noisy()))
-    assert (fixed.findings[0].kind, "Measured" in fixed.findings[0].message) == ("cache", True)
-    names = {"dataset": Sleepy()}
-    exec(fixed.findings[0].fix, names)
-    assert "cache" not in kinds(diagnose_loader(DataLoader(names["dataset"], 4), seconds=1))
-    (finding,) = (each for each in noisy.findings if each.kind == "cache")
-    assert "random must move to its `transform`. At most" in finding.message
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: DeviceLoader(x, "cpu"), prefetching])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_every_printed_line_runs_and_changes_only_what_it_says(wrap, workers, monkeypatch):
+    def make():
+        dataset = Pictures(transforms.RandomResizedCrop(24), transforms.RandomHorizontalFlip())
+        starting = {"worker_init_fn": lambda worker: time.sleep(0.3)}
+        return wrap(DataLoader(dataset, 4, shuffle=True, num_workers=workers, **starting))
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4), raising=False)
+    monkeypatch.setattr("tensorcast.loader_diagnosis._gain", lambda *runs: next(gains))
+    gains = iter([2, 3, 4, 5 * workers])  # So that every remedy is printed, whatever the load
+    report, (images, ids) = diagnose_loader(make(), seconds=15), two_epochs(make())
+    assert kinds(report) == {"cache", "resize", "workers", *["persistent"] * workers}
+    for kind, message, line in report.findings:
+        exec(line, names := {"loader": make()})
+        found = two_epochs(names["loader"])
+        assert (found[0].shape, found[1].sort()[0].tolist()) == (images.shape, sorted(ids.tolist()))
+        if "draws" not in message:
+            most = 0 if "stay the same" in message else 1.01 / 255 / 0.2
+            assert (found[1].equal(ids), (found[0] - images).abs().max() <= most) == (1, 1), kind
+
+
+@pytest.mark.slow
+def test_the_steps_and_the_size_of_the_cache():
+    dataset = Pictures(transforms.Resize(99), transforms.ColorJitter(0.1), count=200)
+    report = diagnose_loader(DataLoader(dataset, 4), seconds=5)
+    assert [(name, role) for name, _, role in report.steps] == [
+        ("reading and decoding", "cached"),
+        ("Resize", "cached"),
+        ("ColorJitter", "random"),
+        ("ToTensor", "fused"),
+        ("Normalize", "fused"),
+    ]
+    assert sum(step[1] for step in report.steps) == pytest.approx(report.parts["fetching"])
+    list(fast := speed_up(DataLoader(dataset, 4)))
+    stated = re.search(
+        r"takes ([\d.]+) MB for the whole dataset, which fits", repr(report.findings)
+    )
+    assert float(stated[1]) * 1e6 == pytest.approx(fast.dataset._cache.usage()[1], rel=0.1)
+    assert "cache" not in kinds(diagnose_loader(fast, seconds=2))
+
+
+@pytest.mark.slow
+def test_large_files_that_do_not_fit_and_a_cache_that_is_full():
+    dataset = Pictures(transforms.RandomCrop(8), count=10**9, side=600)
+    report = diagnose_loader(DataLoader(dataset, 2, sampler=range(40)), seconds=4)
+    assert "put a `Resize` first" in finding(report, "full").message
+    assert "cache" not in kinds(report)
+    small = speed_up(DataLoader(Pictures(transforms.RandomCrop(8)), 4), max_bytes=70_000)
+    assert "Raise `max_bytes`" in finding(diagnose_loader(small, seconds=2), "full").message
+
+
+def test_a_slow_random_step_is_named_as_text():
+    def step(image):
+        time.sleep(0.02 + random.random() / 1e3)
+        return image
+
+    step.__name__ = "<b>warp"
+    report = diagnose_loader(DataLoader(Pictures(step, delay=0), 2), seconds=2)
+    assert finding(report, "random").message.startswith("<b>warp takes")
+    assert (report._repr_html_().count("&lt;b&gt;warp"), "<b>" in report._repr_html_()) == (2, 0)
+
+
+@pytest.mark.slow
+def test_a_dataset_that_cannot_be_cached_or_is_cached_gets_no_cache():
+    for dataset in (Noisy(0.005), Subset(CachedDataset(Sleepy(0.005)), range(40))):
+        assert not kinds(diagnose_loader(DataLoader(dataset, 4), seconds=2)) & {"cache", "full"}
+
+
+@pytest.mark.slow
+def test_monais_full_cache_and_its_own_draws_are_left_alone():
+    monai = pytest.importorskip("monai")
+    steps = [monai.transforms.RandGaussianNoise(1.0), lambda x: time.sleep(0.005) or x]
+    volumes = [np.ones((1, 32, 32, 32), "f4")] * 24
+    dataset = monai.data.CacheDataset(volumes, monai.transforms.Compose(steps), progress=False)
+    report = diagnose_loader(DataLoader(dataset, 4), seconds=3)
+    assert not kinds(report) & {"cache", "workers"}
 
 
 class Unstorable(Sleepy):
-    "Its items do not pickle, and it works only in the process that made it."
-
-    def __init__(self):
-        super().__init__()
-        self.owner = os.getpid()
-
     def __getitem__(self, index):
-        assert os.getpid() == self.owner
+        assert torch.utils.data.get_worker_info() is None
         return super().__getitem__(index), lambda: None
 
 
 @pytest.mark.slow
 def test_what_fails_when_it_is_tried_is_not_recommended():
-    report = diagnose_loader(DataLoader(Unstorable(), 2, collate_fn=len), seconds=3)
+    report = diagnose_loader(DataLoader(Unstorable(), 2, collate_fn=len), seconds=8)
     assert "Nothing here will help" in repr(report)
 
 
-@pytest.fixture
-def measured(monkeypatch):
-    "Give the measurements: a batch's parts with one worker, which each remedy then shortens."
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4), raising=False)
+def test_remedies_without_time_are_named():
+    report = diagnose_loader(DataLoader(Sleepy(0.05), 1), seconds=0)
+    assert (report.findings, "no time to try: cache" in repr(report)) == ([], True)
 
-    def report(loader, fetch=0.0, collate=0.0, hand_over=0.0, start=0.0, batch=None):
-        def run(setup, seconds):
-            cached = isinstance(setup.dataset, CachedDataset)
-            parts = [fetch / (10 if cached else 1), collate, hand_over / (10 if setup.wrap else 1)]
-            each = sum(parts) / max(setup.workers, 1)
-            return timing.Run(setup, start if setup.workers else 0, each, [*parts, 0], 2, batch)
 
-        monkeypatch.setattr(timing, "run", run)
-        monkeypatch.setattr("tensorcast.loader_diagnosis.run", run)
-        return diagnose_loader(loader, seconds=100)
+class Queued(IterableDataset):
+    def __init__(self, source):
+        self.source = source
+        for item in [*range(8), None]:
+            source.put(item)
 
-    return report
+    def __iter__(self):
+        return iter(self.source.get, None)
+
+
+class Once(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return map(int, self.rows)
+
+
+def test_nothing_is_used_up(tmp_path):
+    (tmp_path / "rows").write_text("\n".join(map(str, range(8))))
+    with open(tmp_path / "rows") as file:
+        loaders = [
+            DataLoader(x, 4) for x in (Queued(queue.Queue()), Once(iter(range(8))), Once(file))
+        ]
+        for loader in [*loaders, DataLoader(range(8), 4, sampler=iter(range(8)))]:
+            diagnose_loader(loader, seconds=0)
+            assert torch.cat(list(loader)).tolist() == list(range(8))
+    with pytest.raises(TensorcastError, match="only once"):
+        diagnose_loader(DataLoader(Queued(multiprocessing.Queue()), 4))
+
+
+class Threaded(Sleepy):
+    def __getitem__(self, index):
+        return self.pool.submit(int, index).result()
+
+
+@pytest.mark.slow
+def test_a_dataset_that_waits_for_its_threads_ends_at_the_deadline():
+    with ThreadPoolExecutor(1) as pool:
+        (dataset := Threaded()).pool = pool
+        assert dataset[3] == 3
+        with pytest.raises(TensorcastError, match="waits for threads"):
+            diagnose_loader(DataLoader(dataset, 2), seconds=0)
+        assert dataset[4] == 4
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_nested_tensors(workers):
+    collate = partial(torch.nested.nested_tensor, layout=torch.jagged)
+    loader = DataLoader(
+        [torch.ones(n + 1) for n in range(8)], 4, collate_fn=collate, num_workers=workers
+    )
+    assert diagnose_loader(loader, seconds=0).batches == 2
+
+
+def test_workers_that_cannot_start():
+    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    with pytest.raises(TensorcastError, match=r"cannot start: .*lambda"):
+        diagnose_loader(DataLoader(range(8), collate_fn=lambda items: items, **options))
 
 
 DATA = Sleepy(0, 1000)
-FLOATS = torch.ones(2, 3, 32, 32)
-
-
-@pytest.mark.parametrize(
-    ("loader", "times", "expected"),
-    [
-        (DataLoader(DATA), {"fetch": 0.1}, {"cache", "workers"}),
-        (DataLoader(DATA), {"fetch": 0.0005}, set()),
-        (DataLoader(DATA, num_workers=4), {"collate": 0.1}, set()),
-        (DataLoader(DATA, num_workers=4), {"hand_over": 0.1}, {"pool"}),
-        (DataLoader(DATA, num_workers=4), {"hand_over": 0.1, "batch": FLOATS}, {"pool", "uint8"}),
-        (DataLoader(DATA, num_workers=4), {"collate": 0.1, "batch": FLOATS.byte()}, set()),
-        (DataLoader(DATA, num_workers=4, collate_fn=PooledCollate()), {"hand_over": 1}, set()),
-        (
-            DataLoader(DATA, num_workers=4, collate_fn=partial(PooledCollate())),
-            {"hand_over": 1},
-            set(),
-        ),
-        (DeviceLoader(DataLoader(DATA, num_workers=4), "cpu"), {"hand_over": 1}, set()),
-        (DataLoader(DATA, 100, num_workers=4), {"collate": 0.1, "start": 1}, {"persistent"}),
-        (
-            DataLoader(DATA, 100, num_workers=4, persistent_workers=True),
-            {"collate": 0.1, "start": 1},
-            set(),
-        ),
-        (DataLoader(DATA, 100), {"collate": 0.1, "start": 1}, set()),
-        (DataLoader(DATA, 1000), {"collate": 0.1}, set()),
-        (DataLoader(Stream()), {"fetch": 0.1}, set()),
-        (DataLoader(Stream(), num_workers=2), {"fetch": 0.1}, {"workers"}),
-    ],
-)
-def test_the_findings_that_follow_from_measurements(measured, loader, times, expected):
-    report = measured(loader, **times)
-    assert kinds(report) == set(report.gains) == expected
-    assert ("Nothing here will help" in repr(report)) == (not expected)
-    for finding in report.findings:
-        assert f"{report.gains[finding.kind]:.1f}× as fast" in finding.message
-        exec(finding.fix.rpartition(";")[0])
-        compile(finding.fix, "fix", "exec")
-
-
-def test_gains_are_those_of_an_epoch(measured):
-    report = measured(DataLoader(DATA, 100, num_workers=1), fetch=0.1, start=1)
-    assert report.gains == pytest.approx(
-        {"persistent": 2 / 1, "cache": 2 / 1.1, "workers": 2 / (1.1 + 9 * 0.025)}
-    )
-    assert [finding.kind for finding in report.findings] == ["persistent", "cache", "workers"]
-
-
-def test_a_cache_inside_a_subset_counts_as_in_use(measured):
-    loader = DataLoader(Subset(CachedDataset(DATA), range(100)), num_workers=4)
-    assert kinds(measured(loader, fetch=0.1)) == set()
 
 
 @pytest.mark.parametrize("size", [None, 2])
@@ -305,28 +389,15 @@ def test_spawned_workers():
     assert "persistent" in kinds(diagnose_loader(loader, seconds=0))
 
 
-class Once(IterableDataset):
-    def __init__(self):
-        self.rows = (index for index in range(4))
-
-    def __iter__(self):
-        yield from self.rows
-
-
 def test_mistakes():
-    once = DataLoader(Once(), 4)
     for loader, message in [
-        (once, "only once"),
-        (DataLoader(DATA, sampler=(index for index in range(4))), "sampler cannot be copied"),
-        (DataLoader(ChainDataset([once.dataset])), "only once"),
-        (iter(once), "must be torch's or fastai's"),
+        (iter(DataLoader(DATA)), "must be torch's or fastai's"),
         (DATA, "Wrap a dataset"),
         (DataLoader([]), "no batch"),
         (DataLoader([], num_workers=1), "no batch"),
     ]:
         with pytest.raises(TensorcastError, match=message):
             diagnose_loader(loader)
-    assert next(iter(once)).tolist() == [0, 1, 2, 3]
     with pytest.raises(TensorcastError, match="seconds"):
         diagnose_loader(DataLoader(DATA), seconds=-1)
     with pytest.raises(IndexError):
@@ -354,7 +425,7 @@ def test_fastais_loader_is_left_as_it_was(make):
     assert asked == epochs(make, lambda loader: None)
 
 
-def test_a_language_models_loader_is_not_reshuffled_or_cached(measured):
+def test_a_language_models_loader_is_not_reshuffled_or_cached():
     text = pytest.importorskip("fastai.text.data")
 
     def make():
@@ -362,7 +433,7 @@ def test_a_language_models_loader_is_not_reshuffled_or_cached(measured):
         return text.LMDataLoader(texts, bs=8, seq_len=4, shuffle=True, num_workers=0)
 
     assert epochs(make, lambda x: diagnose_loader(x, seconds=0.1)) == epochs(make, len)
-    assert kinds(measured(make(), fetch=0.1, batch=(FLOATS,))) == {"workers"}
+    assert "cache" not in kinds(diagnose_loader(make(), seconds=1))
 
 
 def learner(delay, model):
@@ -378,9 +449,10 @@ def test_a_learner_that_waits_for_its_data():
         generators = torch.get_rng_state().tolist(), learn.dls.train.rng.getstate()
         return repr((learn.model.state_dict(), learn.model[0].weight.grad, generators))
 
-    before, report = state(), diagnose(learn, seconds=0.3)
+    before, report = state(), diagnose(learn, seconds=6)
     assert (state(), report.waiting > 0.5, report.subclasses) == (before, True, {})
-    assert "learn.add_cb(CacheItems())" in report.findings[0].fix
+    exec(finding(report, "cache").fix, {"learn": learn})
+    assert repr(learn.cache_items).startswith("CacheItems(0 items")
     assert "waiting for data" in repr(pickle.loads(pickle.dumps(report)))
     with pytest.raises(TensorcastError, match="its own batch"):
         diagnose(learn, torch.ones(2))
@@ -414,7 +486,7 @@ def test_a_learner_on_torchs_loaders_is_timed_on_a_whole_batch():
     model, loaders = nn.Linear(2, 2), [DataLoader(Sleepy(0.01, 5), 4) for _ in range(2)]
     model.register_forward_pre_hook(lambda module, args: sizes.add(len(args[0])))
     learn = basics.Learner(basics.DataLoaders(*loaders), model, nn.CrossEntropyLoss())
-    assert "CachedDataset(dataset)" in diagnose(learn, seconds=0).findings[0].fix
+    assert diagnose(learn, seconds=0).waiting > 0
     assert sizes == {4}
 
 
@@ -426,34 +498,18 @@ def test_an_empty_fastai_loader():
 @pytest.mark.parametrize(("workers", "share"), [(0, 0.75), (1, 1 - 1 / 3.1), (4, 1 - 1 / 1.3)])
 def test_workers_overlap_the_step(workers, share):
     "Ten batches that take 3 seconds each, and a step of 1."
-    setup = timing.Setup(DATA, len, None, 1, workers, length=10)
-    run = timing.Run(setup, 0, 3 / max(workers, 1), [3, 0, 0, 0], 2, None)
+    run = timing.Run(workers, False, 10, 0, 3 / max(workers, 1), [3, 0, 0, 0], 2, None)
     assert 1 - 1 / run.average(step=1) == pytest.approx(share)
 
 
-class Counted(Sleepy):
-    "It counts its fetches in a file, since a diagnosis puts its attributes back."
-
-    def __init__(self, file):
-        super().__init__(0.005, 10)
-        self.file = file
-
-    def __getitem__(self, index):
-        with open(self.file, "a") as file:
-            file.write(".")
-        return super().__getitem__(index)
-
-
-def test_a_learner_with_a_cache_is_timed_with_it(tmp_path):
-    learn = learner(0, nn.Linear(2, 2))
-    learn.dls.train = fastais(Counted(tmp_path / "count"))
+@pytest.mark.slow
+def test_a_learner_with_a_cache_is_timed_with_it():
+    learn = learner(0.02, nn.Linear(2, 2))
     learn.add_cb(pytest.importorskip("tensorcast.fastai").CacheItems())
-    fetched = []
-    learn.dls.train.after_batch = lambda batch: fetched.extend(batch[1]) or batch
-    assert "cache" not in kinds(diagnose(learn, seconds=1000))  # Runs end by their count
-    assert len((tmp_path / "count").read_text()) < len(fetched) / 2
+    report = diagnose(learn, seconds=5)
+    assert ("cache" in kinds(report), report.loader.steps[0][0]) == (0, "the cache and fused steps")
     assert "do_item" not in vars(learn.dls.train)
 
 
 def test_fastais_cache_is_not_advised_for_a_random_dataset():
-    assert "cache" not in kinds(diagnose_loader(fastais(Noisy(0.005)), seconds=0))
+    assert "cache" not in kinds(diagnose_loader(fastais(Noisy(0.005)), seconds=2))

@@ -10,7 +10,7 @@ import cached as data
 import numpy as np
 import pytest
 import torch
-from cached import fetches, log, temp  # noqa: F401
+from cached import fetches, log, no_warning, temp  # noqa: F401
 from PIL import Image
 from torch.utils.data import (
     ConcatDataset,
@@ -26,10 +26,16 @@ from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder, VisionDataset
 from torchvision.transforms import v2
 
-from tensorcast import CachedDataset, Collector, DeviceLoader, TensorcastError, named_tensors, speed_up
+from tensorcast import (
+    CachedDataset,
+    Collector,
+    DeviceLoader,
+    TensorcastError,
+    named_tensors,
+    speed_up,
+)
 from tensorcast._pipelines import fusing
 
-pytestmark = data.MARKS
 COUNT, NORMAL = 22, ([0.4, 0.5, 0.6], [0.2, 0.3, 0.1])
 
 
@@ -95,9 +101,23 @@ RECIPES = {  # What happens to each step: cached, fused or as it is
     "a f f f": lambda t: [t.RandomResizedCrop(16), t.RandomHorizontalFlip(), *floats(t)],
     "c c f f": lambda t: [t.Resize(20), t.CenterCrop(16), *floats(t)],
     "f f f f": lambda t: [t.RandomCrop(16, 4), t.RandomHorizontalFlip(0.3), *floats(t)],
-    "f f f": lambda t: [t.RandomVerticalFlip(), t.RandomCrop(28, (1, 2, 3, 4), padding_mode="reflect"), t.PILToTensor()],
-    "c f f f": lambda t: [t.Grayscale(), t.RandomCrop(30, (1, 2), fill=9), t.ToTensor(), t.Normalize([0.5], [0.2])],
-    "a a f f a": lambda t: [t.RandomCrop(44, pad_if_needed=True), t.ColorJitter(0.3), *floats(t), t.RandomErasing()],
+    "f f f": lambda t: [
+        t.RandomVerticalFlip(),
+        t.RandomCrop(28, (1, 2, 3, 4), padding_mode="reflect"),
+        t.PILToTensor(),
+    ],
+    "c f f f": lambda t: [
+        t.Grayscale(),
+        t.RandomCrop(30, (1, 2), fill=9),
+        t.ToTensor(),
+        t.Normalize([0.5], [0.2]),
+    ],
+    "a a f f a": lambda t: [
+        t.RandomCrop(44, pad_if_needed=True),
+        t.ColorJitter(0.3),
+        *floats(t),
+        t.RandomErasing(),
+    ],
     "c a f f f": lambda t: [t.Compose([t.Resize((16, 16))]), t.TrivialAugmentWide(), *new_floats()],
     "c a a a": lambda t: [v2.ToImage(), v2.RandomResizedCrop(16), *new_floats()[1:]],
     "c c c": lambda t: [t.ToTensor(), t.Resize((8, 8)), lambda x: x * 2],
@@ -109,7 +129,9 @@ RECIPES = {  # What happens to each step: cached, fused or as it is
 @pytest.mark.parametrize("lib", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize("roles", RECIPES)
 def test_torchvisions_recipes(folder, roles, lib, workers):
-    shown = compare(lambda: ImageFolder(folder, lib.Compose(RECIPES[roles](lib))), num_workers=workers)
+    shown = compare(
+        lambda: ImageFolder(folder, lib.Compose(RECIPES[roles](lib))), num_workers=workers
+    )
     assert f"cache: on, {COUNT} items" in shown
     assert [part[0] for part in shown.partition("steps: ")[2].split("(")[1:]] == roles.split()
 
@@ -125,7 +147,9 @@ def segmented(self, image, index):
 
 
 def detected(self, image, index):
-    boxes = tv_tensors.BoundingBoxes([[1, 2, 20, 25], [9, 9, 30, 28]], format="XYXY", canvas_size=image.size[::-1])
+    boxes = tv_tensors.BoundingBoxes(
+        [[1, 2, 20, 25], [9, 9, 30, 28]], format="XYXY", canvas_size=image.size[::-1]
+    )
     return self.tfms(image, {"boxes": boxes, "labels": torch.tensor([index, 1])})
 
 
@@ -134,7 +158,9 @@ def substituted(self, image, index):
 
 
 def joint():
-    return v2.Compose([v2.Resize((24, 24)), v2.RandomResizedCrop(16), v2.RandomHorizontalFlip(), *new_floats()])
+    return v2.Compose(
+        [v2.Resize((24, 24)), v2.RandomResizedCrop(16), v2.RandomHorizontalFlip(), *new_floats()]
+    )
 
 
 class TwoViews:
@@ -172,16 +198,22 @@ DATASETS = {
     "a rare draw": lambda f, log: Files(f, v1.Compose([sometimes, recipe()]), log=log),
     "a random substitute": lambda f, log: Files(f, recipe(), substituted, log),
     "no pipeline": lambda f, log: Files(f, None, lambda d, x, i: np.array(x)[:9, :9], log),
-    "a fixed result that is used": lambda f, log: Files(f, v1.Compose([v1.CenterCrop(8), v1.ToTensor()]), lambda d, x, i: d.tfms(x) * 2, log),
+    "a fixed result that is used": lambda f, log: Files(
+        f, v1.Compose([v1.CenterCrop(8), v1.ToTensor()]), lambda d, x, i: d.tfms(x) * 2, log
+    ),
     "torchvision's pair": lambda f, log: Paired(f),
-    "joined": lambda f, log: Subset(ConcatDataset([Files(f, recipe(), log=log), Files(f, recipe(v2), log=log)]), range(9, 40)),
+    "joined": lambda f, log: Subset(
+        ConcatDataset([Files(f, recipe(), log=log), Files(f, recipe(v2), log=log)]), range(9, 40)
+    ),
 }
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", DATASETS)
 def test_hand_written_datasets_decode_once(folder, name, workers, log):
-    ours, stock = (DataLoader(DATASETS[name](folder, log), 5, True, num_workers=workers) for _ in "12")
+    ours, stock = (
+        DataLoader(DATASETS[name](folder, log), 5, True, num_workers=workers) for _ in "12"
+    )
     assert_same(ours := speed_up(ours), stock)
     fetches(log), list(ours)
     assert (len(fetches(log)) <= 4, "cache: on" in repr(ours.dataset)) == (True, True)
@@ -239,7 +271,13 @@ def test_it_checks_itself(folder, monkeypatch):
 
 
 def test_a_step_with_a_generator_that_cannot_be_seen_is_not_frozen(folder):
-    steps = v1.Compose([lambda x: x.rotate(np.random.default_rng().uniform(0, 360)), v1.CenterCrop(8), v1.ToTensor()])
+    steps = v1.Compose(
+        [
+            lambda x: x.rotate(np.random.default_rng().uniform(0, 360)),
+            v1.CenterCrop(8),
+            v1.ToTensor(),
+        ]
+    )
     loader = speed_up(DataLoader(ImageFolder(folder, steps), COUNT))
     assert not next(iter(loader))[0].equal(next(iter(loader))[0])
     assert "two fetches of one item" in repr(loader.dataset)
@@ -260,7 +298,9 @@ def test_an_error_in_a_step_is_the_datasets_to_raise_or_handle(folder):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_it_follows_changes_and_a_new_augmentation_keeps_the_cache(folder, workers, log):
-    ours, stock = (DataLoader(Files(folder, recipe(), log=log), 5, num_workers=workers) for _ in "12")
+    ours, stock = (
+        DataLoader(Files(folder, recipe(), log=log), 5, num_workers=workers) for _ in "12"
+    )
     original, ours = ours.dataset, speed_up(ours)
     list(ours)
     for change in (
@@ -284,7 +324,11 @@ def test_the_loader_and_the_dataset_are_left_as_they_were(folder):
     before = [dict(vars(each)) for each in (stock, dataset, dataset.dataset)]
     list(ours := speed_up(stock))
     assert [vars(each) for each in (stock, dataset, dataset.dataset)] == before
-    assert (type(ours), speed_up(ours) is ours, ours.dataset.dataset) == (Own, True, dataset.dataset)
+    assert (type(ours), speed_up(ours) is ours, ours.dataset.dataset) == (
+        Own,
+        True,
+        dataset.dataset,
+    )
     assert isinstance(ours.dataset, Subset)
     assert speed_up(ours, exact=False).dataset._cache.dataset is dataset
 
@@ -308,9 +352,16 @@ def test_without_room_it_still_fuses(folder, bound):
 @pytest.mark.parametrize("lib", [v1, v2])
 @pytest.mark.parametrize("mode", ["BILINEAR", "BICUBIC", "NEAREST"])
 def test_not_exact_differs_by_rounding_and_keeps_the_draws_and_the_masks(folder, lib, mode):
-    steps = lib.Compose([lib.RandomResizedCrop(23, interpolation=v1.InterpolationMode[mode]), lib.PILToTensor()])
-    stock = DataLoader(Files(folder, steps, lambda d, x, i: (d.tfms(x), d.tfms(x.convert("L")))), COUNT)
-    ([[(images, masks)]], *draws), ([[expected]], *others) = seeded(speed_up(stock, exact=False), 1), seeded(stock, 1)
+    steps = lib.Compose(
+        [lib.RandomResizedCrop(23, interpolation=v1.InterpolationMode[mode]), lib.PILToTensor()]
+    )
+    stock = DataLoader(
+        Files(folder, steps, lambda d, x, i: (d.tfms(x), d.tfms(x.convert("L")))), COUNT
+    )
+    ([[(images, masks)]], *draws), ([[expected]], *others) = (
+        seeded(speed_up(stock, exact=False), 1),
+        seeded(stock, 1),
+    )
     most = (images.int() - expected[0]).abs().max()
     assert (draws, masks.equal(expected[1])) == (others, True)
     assert most <= {"BILINEAR": 1, "BICUBIC": 4, "NEAREST": 0}[mode]
@@ -342,7 +393,10 @@ def test_the_cache_goes_off_where_fetching_is_cheaper():
 def test_a_cached_dataset_does_the_same(folder):
     dataset = ImageFolder(folder, recipe())
     assert_same(DataLoader(cached := CachedDataset(dataset), 5), DataLoader(dataset, 5))
-    assert (f"{COUNT} items" in repr(cached), speed_up(DataLoader(cached)).dataset) == (True, cached)
+    assert (f"{COUNT} items" in repr(cached), speed_up(DataLoader(cached)).dataset) == (
+        True,
+        cached,
+    )
     with pytest.raises(TensorcastError, match="every fetch moves"):
         CachedDataset(Files(folder, recipe(), USES["a method"]))[0]
 
@@ -381,5 +435,7 @@ assert "4 items" in repr(loader.dataset) and type(loader.dataset[1]) is Batch
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_main_module_that_workers_cannot_import(method):
-    result = subprocess.run([sys.executable, "-c", CELL.format(method)], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", CELL.format(method)], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr

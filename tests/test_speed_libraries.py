@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import test_speed
 import torch
-from cached import fetches, log, temp  # noqa: F401
+from cached import fetches, log, no_warning, temp  # noqa: F401
 from launch import torchrun
 from test_speed import COUNT, Files, assert_same, compare, folder, recipe  # noqa: F401
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
@@ -18,15 +18,22 @@ from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 from tensorcast import TensorcastError, TensorcastWarning, speed_up
 from tensorcast.speed import FastDataset
 
-pytestmark = data.MARKS
-
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("options", [{}, {"is_training": True, "auto_augment": "rand-m9", "re_prob": 0.3, "interpolation": "random"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_training": True, "auto_augment": "rand-m9", "re_prob": 0.3, "interpolation": "random"},
+    ],
+)
 def test_timm(folder, options, workers):
     from timm.data import ImageDataset, create_transform
 
-    shown = compare(lambda: ImageDataset(str(folder), transform=create_transform(16, **options)), num_workers=workers)
+    shown = compare(
+        lambda: ImageDataset(str(folder), transform=create_transform(16, **options)),
+        num_workers=workers,
+    )
     assert (f"on, {COUNT} items" in shown, "MaybeToTensor (fused)" in shown) == (True, True)
 
 
@@ -66,10 +73,14 @@ def test_albumentations(folder, options):
     shown = compare(lambda: Files(folder, augmenting(), with_a_mask), **options)
     assert (f"on, {COUNT} items" in shown, "Resize (cached)" in shown) == (True, True)
     boxes = {"bbox_params": alb.BboxParams("pascal_voc", label_fields=[])}
-    assert f"on, {COUNT} items" in compare(lambda: Files(folder, augmenting(**boxes), with_boxes), **options)
+    assert f"on, {COUNT} items" in compare(
+        lambda: Files(folder, augmenting(**boxes), with_boxes), **options
+    )
 
 
-@pytest.mark.parametrize("options", [{"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize(
+    "options", [{"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}]
+)
 def test_augmentation_that_repeats_is_said_once(folder, options):
     with data.said() as said:
         compare(lambda: Files(folder, augmenting(), with_a_mask), **options)
@@ -85,15 +96,25 @@ def test_monai(tmp_path, workers, lazy):
         np.save(tmp_path / f"{index}.npy", np.random.default_rng(index).random((9, 9, 9), "f4"))
 
     def make():
-        steps = [transforms.LoadImaged("x"), transforms.EnsureChannelFirstd("x", channel_dim="no_channel")]
-        steps += [transforms.ScaleIntensityd("x"), transforms.RandSpatialCropSamplesd("x", 4, 2), transforms.RandFlipd("x", 0.5)]
+        steps = [
+            transforms.LoadImaged("x"),
+            transforms.EnsureChannelFirstd("x", channel_dim="no_channel"),
+        ]
+        steps += [
+            transforms.ScaleIntensityd("x"),
+            transforms.RandSpatialCropSamplesd("x", 4, 2),
+            transforms.RandFlipd("x", 0.5),
+        ]
         files = [{"x": str(file)} for file in sorted(tmp_path.glob("*.npy"))]
         torch.manual_seed(0)
         pipeline = transforms.Compose(steps, lazy=lazy).set_random_state(0)
         return data.DataLoader(data.Dataset(files, pipeline), workers, batch_size=4, shuffle=True)
 
     assert_same(ours := speed_up(make()), make())
-    assert ("6 items" in repr(ours.dataset), "LoadImaged (cached)" in repr(ours.dataset)) == (True, not lazy)
+    assert ("6 items" in repr(ours.dataset), "LoadImaged (cached)" in repr(ours.dataset)) == (
+        True,
+        not lazy,
+    )
 
 
 def test_accelerate_prepares_it_and_fastai_is_sent_to_its_callback(folder):
@@ -122,7 +143,10 @@ def test_it_survives_lightnings_rebuilding(folder, in_a_hook):
         ours = speed_up(DataLoader(dataset, 5, **options))
     sharded = _update_dataloader(ours, DistributedSampler(dataset, 2, 1))
     assert (type(sharded.dataset), len(sharded)) == (FastDataset, 3)
-    assert (sharded.collate_fn, sharded.multiprocessing_context) == (ours.collate_fn, ours.multiprocessing_context)
+    assert (sharded.collate_fn, sharded.multiprocessing_context) == (
+        ours.collate_fn,
+        ours.multiprocessing_context,
+    )
 
 
 @pytest.mark.slow
@@ -160,10 +184,15 @@ if __name__ == "__main__":
             return self.layer(batch[0].mean()[None]).sum()
 
         def on_train_end(self):
-            assert (self.count, f"{COUNT} items" in repr(self.trainer.train_dataloader.dataset)) == (44, True)
+            assert (
+                self.count,
+                f"{COUNT} items" in repr(self.trainer.train_dataloader.dataset),
+            ) == (44, True)
             os.write(1, b"passed\n")
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
 
-    lightning.Trainer(accelerator="cpu", strategy="ddp", devices=2, max_epochs=4, barebones=True).fit(Module())
+    lightning.Trainer(
+        accelerator="cpu", strategy="ddp", devices=2, max_epochs=4, barebones=True
+    ).fit(Module())

@@ -26,6 +26,7 @@ class Measured(NamedTuple):
     cached: bool = False  # A cache is in use
     nbytes: float = 0  # What it will take for the whole dataset
     fitting: float = 1  # The share of that for which there is room
+    is_large: bool = False  # An item takes over a megabyte
     found: Probe = Probe()
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #36000bfa
@@ -59,7 +60,7 @@ def _measure(setup: Setup, seconds: float, cache_items: Options | None) -> tuple
     needed = nbytes / count * length_hint(cache.dataset) if count else float("inf")
     fitting = min(1, (nbytes + cache.folder.room(1 << 60) * (not full)) / needed)
     each = later.each if full else fitting * later.each + (1 - fitting) * first.each
-    return setup, Measured(later._replace(each=each), True, needed, fitting)
+    return setup, Measured(later._replace(each=each), True, needed, fitting, nbytes > 1e6 * count)
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #b5897365
 def as_given(loader: Any, seconds: float, cache_items: Any, with_batch: bool) -> Iterator[Measured]:

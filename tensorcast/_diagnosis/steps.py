@@ -27,6 +27,8 @@ from .._pipelines.recording import Recorder, shadow_of
 class _Timed:
     "Stands in a recorder for a pipeline, and times each of its steps."
 
+    is_handled = property(lambda self: False, lambda self, value: None)
+
     def __init__(self, pipeline: Pipeline, generators: Generators) -> None:
         self.pipeline, self.original, self.generators = pipeline, pipeline.original, generators
         self.seconds: dict[int, float] = Counter()  # type: ignore[assignment]

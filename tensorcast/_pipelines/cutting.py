@@ -48,6 +48,8 @@ class Call(NamedTuple):
 
 # %% ../../nbs/internals/pipelines/92_cutting.ipynb #86e31fdf
 class Pipeline:
+    is_handled = False  # The dataset reads or sets its attributes
+
     def __init__(self, original: Any, exact: bool) -> None:
         self.original, self.exact = original, exact
         self.given = self.steps = self.steps_of(original)

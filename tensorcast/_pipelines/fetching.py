@@ -38,7 +38,7 @@ def _alike(items: list[Any]) -> list[Any]:
     ]
 
 # %% ../../nbs/internals/pipelines/95_fetching.ipynb #d4328558
-_BY_HAND = """the dataset works on its transform's result, or on the generators after it, so its \
+_BY_HAND = """the dataset works on its transform, its result or the generators after it, so its \
 files cannot be cached. Let `__getitem__` end with the transform, or cut it by hand: \
 `CachedDataset(dataset_without_transform, transform=rest_of_getitem)`."""
 _FROZEN = """the dataset's own random generators start from the same state in every worker or \
@@ -108,7 +108,8 @@ class DatasetCache(ItemCache):
             if not recording.again:
                 self.wasted += 1
                 item = self.shadow[index]
-                if not self.strict and self.generators.states() != states and recording.calls:
+                used = recording.calls or recording.is_touched
+                if used and not self.strict and self.generators.states() != states:
                     self.notes.leave("by hand", _BY_HAND)
                 return item
         return self.shadow[index]
@@ -125,8 +126,9 @@ class DatasetCache(ItemCache):
         "With `stacked`, the image of an `(image, ...)` tuple may be left unconverted."
         if type(item) is not Recorded:
             return item
-        calls, rest, holes = item
-        if stacked and type(rest) is tuple and len(calls) == 1 and holes == [((0,), 0, ())]:
+        calls, rest, holes, lengths = item
+        whole = len(calls) == 1 and holes == [((0,), 0, ())] and not lengths
+        if stacked and whole and type(rest) is tuple:
             number, start, args, kwargs, _ = calls[0]
             return self.pipelines[number].last_tail(start, args, kwargs), *rest[1:]
         return item.replay(self.pipelines)

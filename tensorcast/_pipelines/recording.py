@@ -11,7 +11,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import getitem
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -41,10 +42,10 @@ def _touch(*args: Any, **kwargs: Any) -> NoReturn:
 
 # %% ../../nbs/internals/pipelines/94_recording.ipynb #33e3a423
 class _Hole:
-    "Stands for a part of the result of a call. Each key has the length that it was unpacked from."
+    "Stands for the result of a call, or for the part of it that some keys lead to."
 
     __slots__ = ("_place",)
-    _place: tuple[int, tuple[tuple[Any, int | None], ...]]
+    _place: tuple[int, tuple[Any, ...]]
 
     def __init__(self, call: int, keys: Any = ()) -> None:
         object.__setattr__(self, "_place", (call, keys))
@@ -52,19 +53,20 @@ class _Hole:
     def __getitem__(self, key: Any) -> "_Hole":
         if type(key) not in (int, str):
             _touch()
-        return _Hole(self._place[0], (*self._place[1], (key, None)))
+        return _Hole(self._place[0], (*self._place[1], key))
+
+    def __len__(self) -> int:
+        return (ACTIVE.get() or _touch()).length_of(*self._place)
 
     def __iter__(self) -> Iterator["_Hole"]:
-        (call, keys), recording = self._place, ACTIVE.get() or _touch()
-        length = recording.length_of(call, keys)
-        return (_Hole(call, (*keys, (number, length))) for number in range(length))
+        return map(self.__getitem__, range(len(self)))
 
     __class__ = property(_touch)
     __torch_function__ = staticmethod(_touch)
 
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor"
-_USES = """getattr setattr setitem delitem call bool len contains hash repr str format int float
+_USES = """getattr setattr setitem delitem call bool contains hash repr str format int float
 index neg abs invert eq ne lt le gt ge reduce_ex"""
 for _name in [*_USES.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))]:
     setattr(_Hole, f"__{_name}__", _touch)
@@ -94,25 +96,18 @@ def _emptied(value: Any) -> tuple[Any, list[Any]]:
         value = _put(value, path, None)
     return value, holes
 
-# %% ../../nbs/internals/pipelines/94_recording.ipynb #9b59903a
-def _part(result: Any, keys: Any) -> Any:
-    for key, length in keys:
-        if length is not None and len(result) != length:
-            raise ValueError(f"a transform gave {len(result)} values to unpack, not {length}")
-        result = result[key]
-    return result
-
-# %% ../../nbs/internals/pipelines/94_recording.ipynb #81e01e65
+# %% ../../nbs/internals/pipelines/94_recording.ipynb #3b86adfe
 def _filled(value: Any, holes: list[Any], results: list[Any]) -> Any:
     for path, call, keys in holes:
-        value = _put(value, path, _part(results[call], keys) if keys else results[call])
+        value = _put(value, path, reduce(getitem, keys, results[call]))
     return value
 
-# %% ../../nbs/internals/pipelines/94_recording.ipynb #f1172ca1
+# %% ../../nbs/internals/pipelines/94_recording.ipynb #768f263a
 class Recorded(NamedTuple):
     calls: list[Any]  # Each has its pipeline's number, a `Call`'s fields, and its arguments' holes
     item: Any
     holes: list[Any]
+    lengths: dict[Any, int]  # Of the results that the dataset unpacked
 
     def replay(self, pipelines: list[Pipeline]) -> Any:
         results: list[Any] = []
@@ -120,6 +115,9 @@ class Recorded(NamedTuple):
             if holes:
                 args, kwargs = _filled((args, kwargs), holes, results)
             results.append(pipelines[number].tail(start, args, kwargs))
+        for (call, keys), length in self.lengths.items():
+            if len(reduce(getitem, keys, results[call])) != length:
+                raise ValueError("a transform gave another number of values to unpack")
         return _filled(self.item, self.holes, results)
 
 # %% ../../nbs/internals/pipelines/94_recording.ipynb #1c622b33
@@ -132,6 +130,7 @@ class Recording:
     ) -> None:
         self.pipelines, self.generators, self.learnt = pipelines, generators, learnt
         self.calls: list[Any] = []
+        self.lengths: dict[Any, int] = {}
         self.at_first_call = self.expected = None
 
     def check_generators(self) -> None:
@@ -157,9 +156,10 @@ class Recording:
         self.calls.append((number, *head, holes))
         if self.learnt.get("several calls"):
             for each in self.generators.all:
-                torch.rand(1, generator=each, device=each.device) if isinstance(
-                    each, torch.Generator
-                ) else each.random()
+                if isinstance(each, torch.Generator):
+                    torch.rand(1, generator=each, device=each.device)
+                else:
+                    each.random()
             states = self.generators.states()
         self.expected = states
         return _Hole(len(self.calls) - 1)
@@ -168,10 +168,10 @@ class Recording:
         "It is found by one real run for each place, and checked in every replay."
         if (place := (self.calls[call][0], keys)) not in self.learnt:
             states, calls = self.generators.states(), copy.deepcopy(self.calls[: call + 1])
-            result = Recorded(calls, None, [((), call, keys)]).replay(self.pipelines)
+            result = Recorded(calls, None, [((), call, keys)], {}).replay(self.pipelines)
             self.generators.restore(states)
             self.learnt[place] = len(result) if type(result) in (tuple, list) else _touch()
-        return int(self.learnt[place])
+        return self.lengths.setdefault((call, keys), self.learnt[place])
 
     def of(self, dataset: Any, index: Any) -> Any:
         "The item, as a `Recorded` if it has calls. It raises `Abandoned` if it cannot be recorded."
@@ -191,7 +191,7 @@ class Recording:
                 _touch()
             if self.learnt.get("several calls"):
                 self.generators.restore(self.at_first_call or [])
-            return Recorded(self.calls, item, holes)
+            return Recorded(self.calls, item, holes, self.lengths)
         finally:
             ACTIVE.reset(token)
 
@@ -208,9 +208,13 @@ class Recorder:
         if (recording := ACTIVE.get()) and pipeline in recording.pipelines:
             return recording.call(number, args, kwargs)
         report(pipeline)
+        if pipeline.is_handled:
+            return pipeline.original(*args, **kwargs)
         return pipeline.tail(0, args, kwargs)
 
     def _original(self) -> Any:
+        "A dataset that reaches into its pipeline may change any step, so none is fused."
+        self._parts[0].is_handled = True
         return _touch() if ACTIVE.get() else self._parts[0].original
 
     def __getattr__(self, name: str) -> Any:
