@@ -24,6 +24,8 @@ GROUPS = {
         "ops",
         "loading",
         "pooling",
+        "speeding",
+        "keeping",
         "caching",
         "amp",
         "samples",
@@ -42,6 +44,7 @@ PEERS = [
     "transformers",
     "monai",
     "timm",
+    "albumentations",
     "optree",
     "spdl",
 ]

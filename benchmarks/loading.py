@@ -139,7 +139,7 @@ def measure(setup: Setup, name: str, case: Case) -> Iterator[dict[str, Any]]:
     yield compare(f"{name}, against SPDL", times, against="SPDL", at_most=1)
     if case.speed is None:
         against = "sends nothing"
-        yield compare(f"{name}, against no hand-over", times, against=against, at_most=NO_SLOWER)
+        yield compare(f"{name}, against sending nothing", times, against=against, at_most=NO_SLOWER)
 
     fresh = case.loader(num_workers=1)
     loaders = {"tensorcast": DeviceLoader(fresh, "cpu"), "DataLoader": fresh}

@@ -148,7 +148,7 @@ def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
         def row(folder: Path, steps: Any, *floors: Any, peers: Any = None, **options: Any) -> Any:
             def rows(name: str) -> Iterator[Row]:
                 if not folder.exists():
-                    write_large(folder, setup.pick(64, 2))
+                    write_large(folder, setup.pick(32, 2))
                 persistent = options.pop("persistent", False)
                 stock = loader_of(ImageFolder(folder, steps), persistent_workers=persistent)
                 others = peers and {

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ._base.arguments import as_positive
 from ._cache.digests import Digest
 from ._diagnosis.remedies import Measured, Remedy, as_given, path_of, remedies_for, tried
-from ._diagnosis.timing import Run
+from ._diagnosis.timing import Run, forks_workers
 from ._diagnosis.trials import in_child
 from ._frameworks.fastai import FastaiView
 from ._frameworks.loaders import TorchView
@@ -238,7 +238,8 @@ def examine_loader(
     _check(loader)
     end = monotonic() + seconds
     trial = partial(as_given, loader, seconds / 5, cache_items, with_batch)
-    if (given := in_child(trial, max(seconds / 2, 1), grace=10 + seconds / 2)) is None:
+    grace = (10 if forks_workers(loader) else 120) + seconds / 2  # Other workers import torch
+    if (given := in_child(trial, max(seconds / 2, 1), grace)) is None:
         raise TensorcastError(_NO_BATCHES)
     run, names = given.run, ["fetching", "collating", "handing over"]
     if isinstance(producer(loader), FastaiView):

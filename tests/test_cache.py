@@ -481,12 +481,13 @@ def test_it_stays_right_on_a_disk_that_is_full_already(no_folder, monkeypatch, t
     [("0::/a/b", "a", "max", "anon"), ("4:memory:/a/b", "memory", "limit_in_bytes", "total_rss")],
 )
 def test_the_default_bound_knows_a_containers_limit(line, folder, limit, used, tmp_path):
+    shared = re.sub("anon|rss", "shmem", used)
     files = {
         "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:  8000 kB\n",
         "proc/self/cgroup": f"3:cpu:/\n{line}\n",
         "sys/fs/cgroup/a/b/memory.max": "max\n",
         f"sys/fs/cgroup/{folder}/memory.{limit}": "5000\n",
-        f"sys/fs/cgroup/{folder}/memory.stat": f"file 7\n{used}_thp 9\n{used} 700\n{used.replace('anon', 'rss').replace('rss', 'shmem')} 300\n",
+        f"sys/fs/cgroup/{folder}/memory.stat": f"{used}_thp 9\n{used} 700\n{shared} 300\n",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

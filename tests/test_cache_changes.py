@@ -94,7 +94,7 @@ def in_a_module():
 
 def on_the_class():
     class Own(Labelled):
-        labels = collections.Counter()
+        labels = collections.Counter()  # noqa: RUF012
 
     return Own(None, lambda d, i: d.labels[i], lambda d, i, y: d.labels.__setitem__(i, y))
 
@@ -434,6 +434,5 @@ def test_a_slow_dataset_is_hardly_fetched_for_the_checks(log):
 def test_it_says_once_that_fetching_is_cheaper():
     cached = CachedDataset(TensorDataset(torch.zeros(2000, 1).expand(-1, 100_000)))
     with pytest.warns(TensorcastWarning, match="fetching is cheaper") as warned:
-        for _ in range(2):  # noqa: PT031
-            epoch(cached, sampler=range(64), num_workers=1)
+        [epoch(cached, sampler=range(64), num_workers=1) for _ in range(2)]
     assert sum(each.category is TensorcastWarning for each in warned) == 1

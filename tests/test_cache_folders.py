@@ -24,11 +24,14 @@ NAMES = {{"cat", "dog", "hen", "fox"}}
 class Scale:
     def __call__(self, x): return x * {factor}
 class Numbers(torch.utils.data.Dataset):
-    def __init__(self): self.y, self.names, self.transform = torch.arange(300), set(NAMES), transforms.Compose([Scale()])
+    def __init__(self):
+        self.y, self.names = torch.arange(300), set(NAMES)
+        self.transform = transforms.Compose([Scale()])
     def __len__(self): return 300
     def __getitem__(self, i): os.write(2, b"."); return self.transform(self.y[i] + len(NAMES) - 4)
 cached = tc.CachedDataset(Numbers(), folder=sys.argv[1])
-print(sum(batch.sum().item() for batch in torch.utils.data.DataLoader(cached, 32, num_workers={workers})))
+loader = torch.utils.data.DataLoader(cached, 32, num_workers={workers})
+print(sum(batch.sum().item() for batch in loader))
 """
 
 

@@ -179,13 +179,13 @@ class Skip(vision.Transform):
 
 
 PIPELINES = {  # The steps that stay out of the cache, in training and in validation
-    "FlipItem Resize ToTensor / FlipItem": lambda: [vision.FlipItem(), Resize(12)],
-    "DihedralItem Resize ToTensor / DihedralItem": lambda: [vision.DihedralItem(), Resize(12)],
+    "FlipItem Resize ToTensor / ": lambda: [vision.FlipItem(), Resize(12)],
+    "DihedralItem Resize ToTensor / ": lambda: [vision.DihedralItem(), Resize(12)],
     "RandomCrop ToTensor / ": lambda: [Resize(16, "squish"), vision.RandomCrop(8)],
     "RandomResizedCrop ToTensor / ": lambda: [vision.RandomResizedCrop(8)],
     "Noise ToTensor / Noise ToTensor": lambda: [Resize(12, "squish"), Noise()],
-    "DeclaredRare Resize ToTensor / DeclaredRare": lambda: [DeclaredRare(), Resize(12)],
-    "FlipItem Skip Resize ToTensor / FlipItem": lambda: [vision.FlipItem(), Skip(), Resize(12)],
+    "DeclaredRare Resize ToTensor / ": lambda: [DeclaredRare(), Resize(12)],
+    "FlipItem Skip Resize ToTensor / ": lambda: [vision.FlipItem(), Skip(), Resize(12)],
 }
 
 
@@ -378,7 +378,8 @@ def test_a_plain_fastai_loader():
 
 
 def test_a_bound(files):
-    learn, _ = compare(lambda: loaders(files, Resize(12)), callback=CacheItems(70_000))
+    with pytest.warns(TensorcastWarning, match="is full with"):
+        learn, _ = compare(lambda: loaders(files, Resize(12)), callback=CacheItems(70_000))
     assert repr(learn.cache_items).endswith(" bytes, full)")
     with pytest.raises(TensorcastError, match="max_bytes"):
         CacheItems("1GB")

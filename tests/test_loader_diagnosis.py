@@ -507,7 +507,7 @@ def test_a_learner_with_a_cache_is_timed_with_it():
     learn = learner(0.02, nn.Linear(2, 2))
     learn.add_cb(pytest.importorskip("tensorcast.fastai").CacheItems())
     report = diagnose(learn, seconds=5)
-    assert ("cache" in kinds(report), report.loader.steps[0][0]) == (0, "the cache and fused steps")
+    assert "cache" not in {*kinds(report), *report.loader.untried}
     assert "do_item" not in vars(learn.dls.train)
 
 

@@ -23,6 +23,7 @@ RETURNED = {
     "boundary": "CastHandle",
     "diagnosis": "Cost Diagnosis Finding",
     "loader_diagnosis": "Finding LoaderDiagnosis",
+    "speed": "FastDataset",
     "summary": "Description Row",
 }
 
@@ -188,7 +189,8 @@ def test_the_notebooks_are_clean(tmp_path):
 def test_the_gpu_checks_need_none_of_the_frameworks():
     program = """
 import sys, pytest, runpy
-sys.modules.update(dict.fromkeys("lightning pytorch_lightning fastai fastcore nbdev lmdb".split()))
+missing = "lightning pytorch_lightning fastai fastcore nbdev lmdb cloudpickle"
+sys.modules.update(dict.fromkeys(missing.split()))
 assert pytest.main(["--collect-only", "-q", *sys.argv[1:]]) == 0
 sys.argv[1:] = ["gpu", "copying", "--tiny"]
 runpy.run_module("benchmarks", run_name="__main__")

@@ -424,7 +424,8 @@ class Triples(torch.utils.data.Dataset):
 data = Triples()
 data.transform = transforms.Compose([lambda x: 3 * x])
 options = dict(num_workers=1, multiprocessing_context="{}")
-loader = torch.utils.data.DataLoader(data, 2, collate_fn=lambda b: Batch(torch.stack([x.x for x in b])), **options)
+options["collate_fn"] = lambda items: Batch(torch.stack([each.x for each in items]))
+loader = torch.utils.data.DataLoader(data, 2, **options)
 loader = tc.speed_up(loader)
 for _ in range(2):
     assert [(type(b), b.x.tolist()) for b in loader] == [(Batch, [0, 3]), (Batch, [6, 9])]

@@ -45,8 +45,10 @@ def test_timms_own_loaders(folder):
     stock = create_loader(ImageDataset(str(folder)), (3, 16, 16), 5, True, **options)
     assert_same(ours := speed_up(stock), stock)
     assert (type(ours), f"{COUNT} items" in repr(ours.dataset)) == (type(stock), True)
+    started = MultiEpochsDataLoader(Files(folder, recipe()), 5, True)
+    assert_same(speed_up(started), started)
     with pytest.warns(TensorcastWarning, match="left as it is"):
-        assert speed_up(started := MultiEpochsDataLoader([1])) is started
+        assert speed_up(started) is started
 
 
 def with_a_mask(self, image, index):
@@ -102,7 +104,7 @@ def test_monai(tmp_path, workers, lazy):
         ]
         steps += [
             transforms.ScaleIntensityd("x"),
-            transforms.RandSpatialCropSamplesd("x", 4, 2),
+            transforms.RandSpatialCropSamplesd("x", 4, 2 - lazy),
             transforms.RandFlipd("x", 0.5),
         ]
         files = [{"x": str(file)} for file in sorted(tmp_path.glob("*.npy"))]

@@ -23,14 +23,14 @@ from tensorcast._base import torch_private
 
 # Private names of Python and of other libraries, in the modules that may use them.
 FOREIGN = {
-    "*": "_fields _make _replace _getframe",
+    "*": "_asdict _fields _make _replace _getframe",
     "objects": "_attrs_cached_hash",
     "libraries": "_batch _cache _consolidated _device _is_locked _is_memmap _is_non_tensor "
     "_is_shared _is_tensorclass _key _last_op _locked_schema _memmap_prefix _non_tensordict "
     "_tensordict _encodings _quantized_keys",
     "loaders": "_snapshot _worker_snapshots",
     "samplers": "_batch_sampler",
-    "fastai": "_DataLoader__idxs _device",
+    "fastai": "_DataLoader__idxs _device _get_sz",
     "accelerate": "_is_accelerate_prepared _drop_last",
     "lightning": "_accelerator_connector _active_loop _combined_loader _dataloader "
     "_IndexBatchSamplerWrapper _num_iter_calls",
@@ -38,6 +38,13 @@ FOREIGN = {
     "optimizers": "_original_forward _strategy",
     "checkpoints": "_ddp _unit _weight",
     "summary": "_format",
+    "randomness": "_bit_generator _inst _rand",
+    "digests": "_getvalue _SimpleCData _abc_impl",
+    "encoding": "_applied_operations _decoder _exif _fp",
+    "store": "_at_fork_reinit",
+    "resizing": "_new",
+    "spawning": "_extra_reducers _forkserver _preload_modules",
+    "trials": "_forkserver",
 }
 
 

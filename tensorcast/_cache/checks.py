@@ -167,7 +167,7 @@ class Checks(Versions):
         finally:
             self.generators.restore(states)
 
-    def _vet(self, index: Any, fetched: Fetched, batched: bool) -> Fetched:
+    def _vet(self, index: Any, fetched: Fetched, batched: bool) -> None:
         "The checks on a miss."
         if fetched.drew and not (self.has_fixed or self.version):
             is_empty = not (self.store and self.store.usage()[0])
@@ -185,7 +185,6 @@ class Checks(Versions):
                 self.notes.leave(f"repeated {self.name}")
         if fetched.entry and self.timings is not None:
             self._time(fetched.entry, fetched.seconds, self.timings)
-        return fetched
 
     def _agree(self, first: Fetched, second: Fetched) -> bool:
         if first.entry is None or second.entry is None:

@@ -92,7 +92,7 @@ def _read_code(code: CodeType) -> tuple[bytes, list[str], list[str]]:
 
 # %% ../../nbs/internals/cache/54_digests.ipynb #371cc2ec
 _SCRATCH = {
-    "albumentations": "params _images_was_list _masks_was_list",
+    "albumentations": "seed params _images_was_list _masks_was_list",
     "fastai": "do k pcts tl cp_size orig_sz final_size sz bbox lbls",
 }
 

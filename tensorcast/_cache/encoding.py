@@ -6,6 +6,7 @@
 __all__ = ['FORMAT', 'PIXEL_BYTES', 'mapped', 'pixels_of', 'encode', 'same_item']
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #c70397f9
+import copy
 import pickle
 import sys
 from collections.abc import Mapping
@@ -66,6 +67,8 @@ def _reduce_image(image: Any) -> Any:
     as_in_memory = image.mode in PIXEL_BYTES and all(image.size)
     data = pixels_of(image, (0, 0, *image.size)) if as_in_memory else bytearray(image.tobytes())
     kept = {k: None if k in _DECODING else v for k, v in vars(image).items() if v is not image.im}
+    if hasattr(image, "tag_v2") and (exif := copy.copy(kept.get("_exif"))) is not None:
+        kept["_exif"], exif.fp = exif, None  # A TIFF's holds the file too
     return _image, (type(image), data, image.mode, (image.width, image.height), kept)
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #d3b21536

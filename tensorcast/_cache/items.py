@@ -80,7 +80,8 @@ class ItemCache(Checks):
             elif self.is_full and key not in fresh:
                 item = self.fetch_unstored(index)
             else:
-                fetched = self._vet(index, fresh.pop(key, None) or self._fetch([index])[0], batched)
+                fetched = fresh.pop(key) if key in fresh else self._fetch([index])[0]
+                self._vet(index, fetched, batched)
                 item = fetched.item
                 pending.update({key: fetched.entry} if fetched.entry else {})
             yield item

@@ -73,14 +73,14 @@ def as_given(loader: Any, seconds: float, cache_items: Any, with_batch: bool) ->
     yield (measured := measured._replace(run=given))
     yield measured._replace(found=probe(whole, seconds / 4))
 
-# %% ../../nbs/internals/diagnosis/98_remedies.ipynb #babb5aff
+# %% ../../nbs/internals/diagnosis/98_remedies.ipynb #ba4dba8d
 class Remedy(NamedTuple):
     kind: str
     message: str
     line: str
     cache_items: Options | None = None
 
-
+# %% ../../nbs/internals/diagnosis/98_remedies.ipynb #0868ced8
 def tried(loader: Any, remedy: Remedy, seconds: float, cache_items: Any) -> Iterator[Measured]:
     names = {"loader": loader}
     if remedy.cache_items is None:

@@ -177,6 +177,11 @@ class CachedPipeline(ItemCache):
         stand_in = (*self.pipeline.stand_in(), self.split_idx)
         return {id(self.dataset.after_item): stand_in}, Digest(self.steps, {}, set()).generators
 
+    def renew(self, quiet: bool = False) -> None:
+        "`tta` changes a dataset's split for a while, which is no edit."
+        if getattr(self.dataset.dataset, "split_idx", None) == self.split_idx:
+            super().renew(quiet)
+
     def serves(self, dataset: Any) -> bool:
         running = getattr(vars(self.loader).get("create_batches"), "__self__", None) is self
         return running and any(
@@ -186,13 +191,14 @@ class CachedPipeline(ItemCache):
     def fetch(self, index: Any) -> Any:
         from fastai.data.load import SkipItemException
 
+        states = self.generators.states()
         with suppress(SkipItemException):
             while True:
-                states = self.generators.states()
                 if call := self.pipeline.leading_part(self.dataset.dataset[index], self.generators):
                     return call if call.args is not None else None
                 self.generators.restore(states)
-        return None
+        self.generators.restore(states)
+        return self.fetch_unstored(index)  # It is skipped again, after the same draws
 
     def fetch_unstored(self, index: Any) -> Any:
         from fastai.data.load import SkipItemException
