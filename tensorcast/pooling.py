@@ -6,9 +6,11 @@
 __all__ = ['PooledCollate']
 
 # %% ../nbs/api/02_pooling.ipynb #ee8960a3
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from ._base.foreign import package_of
 from ._pool.sending import Pooling
 from .errors import TensorcastError
 
@@ -26,6 +28,15 @@ class PooledCollate(Pooling):
                 ". Give the loader `collate_fn=PooledCollate()`, with the brackets."
             )
         vars(self)["collate_fn"] = collate_fn
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        "That of a collate object. timm's script asks, before it turns its mixup off."
+        cls = type(vars(self).get("collate_fn"))
+        return type(self) if package_of(cls) in sys.stdlib_module_names else cls
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:  # The default trusts `__class__`
+        return object.__new__, (type(self),), self.__getstate__()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "collate_fn":

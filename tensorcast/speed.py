@@ -8,7 +8,6 @@ __all__ = ['L', 'speed_up', 'FastDataset']
 # %% ../nbs/api/00_speed.ipynb #8844a062
 from collections.abc import Iterator, Sequence
 from multiprocessing.context import get_spawning_popen
-from operator import length_hint
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
@@ -25,7 +24,7 @@ from ._base.foreign import is_array
 from ._base.torch_private import running_fetcher
 from ._cache.items import summary
 from ._cache.options import Options, PathLike
-from ._cache.versions import Served
+from ._cache.versions import Served, length_of
 from ._frameworks.accelerate import AccelerateView
 from ._frameworks.fastai import FastaiView, LoadersView
 from ._frameworks.loaders import TorchView
@@ -105,8 +104,8 @@ def _changes(view: TorchView, options: Options) -> dict[str, Any]:
     if not (view.is_stream or any(isinstance(leaf, Served) for leaf in _leaves(dataset))):
         changes["dataset"] = FastDataset(dataset, options._asdict())
     if view.workers():
-        # timm turns its mixup off only if the collate function is of its own class.
-        if not (isinstance(collate, Pooling) or hasattr(collate, "mixup_enabled")):
+        # A method of the loader has to become the new loader's, so it is not wrapped.
+        if not (isinstance(collate, Pooling) or getattr(collate, "__self__", 0) is view.loader):
             usual = default_convert if view.loader.batch_sampler is None else default_collate
             changes["collate_fn"] = PooledCollate(None if collate is usual else collate)
         given = view.loader.multiprocessing_context
@@ -128,7 +127,7 @@ class FastDataset(Served):
     ) -> None:
         given = Options(**options)
         named = given._replace(
-            name=f"{type(dataset).__name__} {length_hint(dataset)} {given.max_bytes}"
+            name=f"{type(dataset).__name__} {length_of(dataset)} {given.max_bytes}"
         )
         folder = named.make_folder(strict=given.folder is not None)
         cache = DatasetCache(dataset, folder, given.label, given.exact, strict=False)

@@ -183,7 +183,7 @@ def test_the_transform_may_work_in_place():
 
 def test_a_dataset_may_reuse_its_buffer():
     dataset = CachedDataset(Made(9, torch.zeros(1).fill_))
-    with pytest.warns(TensorcastWarning, match="has changed"):
+    with pytest.warns(TensorcastWarning, match="changes `dataset.make`"):
         assert epoch(dataset) == epoch(dataset) == list(range(9))
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import multiprocessing
 import os
 import random
@@ -267,7 +268,7 @@ class Counting(Made):
         return super().__getitem__(index)
 
 
-def test_a_counter_restarts_it_which_is_said_once_and_a_version_ends_that(log):
+def test_a_counter_stops_it_which_is_said_once_and_a_version_ends_that(log):
     cached = CachedDataset(Counting(100, int, log))
     with data.said() as said:
         assert epoch(cached) == epoch(cached) == epoch(cached) == list(range(100))
@@ -398,6 +399,55 @@ def test_a_replaced_file_is_fetched_again_whoever_reads_it(loader, workers, tmp_
     epoch(cached, num_workers=workers), epoch(cached, num_workers=workers)
     Image.new("L", (2, 2), 8).save(tmp_path / "a/05.png")
     assert [x.max() for x, _ in epoch(cached, num_workers=workers)] == [7] * 14 + [8] + [7] * 4
+
+
+def with_opencv(path):
+    return pytest.importorskip("cv2").imread(path, 0).max()
+
+
+def if_it_exists(path):
+    return Image.open(path).getpixel((0, 0)) if os.path.exists(path) else 7
+
+
+@pytest.mark.parametrize(
+    "read", [with_opencv, lambda path: io.read_image(path).max(), if_it_exists]
+)
+def test_a_file_whose_name_is_made_in_the_fetch(read, tmp_path):
+    before = os.path.exists
+    for index in range(20 * (read is not if_it_exists)):
+        Image.new("L", (2, 2), 7).save(tmp_path / f"{index}.png")
+    epoch(cached := CachedDataset(Made(20, lambda index: read(f"{tmp_path}/{index}.png"))))
+    epoch(cached), Image.new("L", (2, 2), 8).save(tmp_path / "5.png")
+    assert (epoch(cached), os.path.exists) == ([7] * 5 + [8] + [7] * 14, before)
+
+
+@quiet
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_transform_that_is_one_step_or_a_function(alone):
+    step, sizes = transforms.Resize(4), [4]
+    dataset = Labelled(None, lambda d, i: d.transform(Image.new("L", (9, 9))).width, None)
+    dataset.transform = step if alone else lambda image: image.resize(sizes * 2)
+    epoch(cached := CachedDataset(dataset))
+    step.size = sizes[0] = 5
+    assert epoch(cached) == [5] * COUNT
+
+
+@pytest.mark.filterwarnings("ignore:.*starts again")
+@pytest.mark.parametrize(("count", "late"), [(40, 0), (4000, 4000)])
+def test_an_edit_under_an_endless_sampler(count, late):
+    cached = CachedDataset(inner := Scaled(count))
+    batches = iter(DataLoader(cached, 8, sampler=itertools.cycle(range(8))))
+    next(batches), next(batches), inner.labels.__setitem__(3, 0)
+    assert next(itertools.islice(batches, late // 8, None))[3] == 0
+
+
+@quiet
+def test_what_was_fetched_after_an_edit_is_not_kept_for_a_later_job(tmp_path):
+    cached = CachedDataset(inner := Scaled(4000), folder=tmp_path)
+    for _ in DataLoader(cached, 50, sampler=range(200)):
+        inner.labels[150] = 0
+    epoch(cached, sampler=range(9))
+    assert epoch(CachedDataset(Scaled(4000), folder=tmp_path), sampler=range(200))[150] == 150
 
 
 def test_a_file_that_was_missing_is_found_when_it_comes(tmp_path):

@@ -11,10 +11,11 @@ import pytest
 import torch
 from cached import Made, epoch, fetches, log, no_warning, temp  # noqa: F401
 from PIL import Image
+from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from tensorcast import CachedDataset, TensorcastError, TensorcastWarning
+from tensorcast import CachedDataset, TensorcastError, TensorcastWarning, speed_up
 
 ROWS = {"level": list(range(8)), "length": [3, 1, 2] * 2 + [1, 1], "x": [[[1.0, 2], [3, 4]]] * 8}
 
@@ -135,3 +136,16 @@ def test_a_pipeline_for_the_image_alone_is_named():
         CachedDataset(pairs, v2.Compose([v2.ToImage()]))[0]
     with pytest.raises(TypeError):
         CachedDataset([("a", 1)], transforms.Compose([transforms.ToTensor()]))[0]
+
+
+def test_rows_that_are_padded_to_their_batch_are_not_kept():
+    import datasets
+
+    def pad(rows):
+        return {"ids": [ids + [0] * (max(map(len, rows["ids"])) - len(ids)) for ids in rows["ids"]]}
+
+    lengths = [8] * 12 + [3, 5, 4, 6] * 5
+    rows = datasets.Dataset.from_dict({"ids": [[1] * n for n in lengths]}).with_transform(pad)
+    loader = speed_up(DataLoader(rows, 4, collate_fn=list))
+    assert list(loader) == list(DataLoader(rows, 4, collate_fn=list))
+    assert "cache: off" in repr(loader.dataset)

@@ -30,6 +30,7 @@ from tensorcast import (
     CachedDataset,
     Collector,
     DeviceLoader,
+    PooledCollate,
     TensorcastError,
     named_tensors,
     speed_up,
@@ -262,6 +263,107 @@ def test_a_dataset_that_works_on_the_result_stays_right_and_is_told_once(folder,
     with data.said() as said:
         compare(lambda: Files(folder, recipe(), USES[use]), num_workers=workers)
     assert ["cut it by hand" in each for each in said] == [True]
+
+
+def occluding(self, image, index):
+    clean = self.tfms(image)
+    if index % 5 == 4:
+        image.paste(0, (0, 0, 30, 30))
+    return clean, self.tfms(image)
+
+
+def closing(self, image, index):
+    with Image.open(self.files[index]) as opened:
+        return self.tfms(opened)
+
+
+@pytest.mark.parametrize("finish", [occluding, closing])
+def test_an_argument_may_be_edited_or_closed_after_the_call(folder, finish):
+    assert f"on, {COUNT} items" in compare(lambda: Files(folder, recipe(), finish), num_workers=1)
+
+
+def rarely_in_place(image, target):
+    if random.random() < 0.1:
+        target["x"] = -target["x"]
+    return torch.zeros(1), target
+
+
+def with_a_target(self, image, index):
+    image, _ = self.tfms(image, target := {"x": torch.tensor(index)})
+    return image, target["x"]
+
+
+def until_some_are_left(self, image, index):
+    while True:
+        if len(boxes := self.tfms(image)):
+            return boxes[0]
+
+
+def setting_a_step(self, image, index):
+    self.flip.p = index % 2
+    return self.tfms(image)
+
+
+def holding_a_step(folder):
+    dataset = Files(folder, recipe(), setting_a_step)
+    dataset.flip = dataset.tfms.transforms[1]
+    return dataset
+
+
+def counting(self, image, index):
+    self.seen = getattr(self, "seen", 0) + 1
+    return self.tfms(image), self.seen
+
+
+UNCACHEABLE = {
+    "a target edited in place": lambda f: Files(f, rarely_in_place, with_a_target),
+    "a loop": lambda f: Files(f, lambda x: [1] * random.randrange(3), until_some_are_left),
+    "a step that it holds": holding_a_step,
+    "a counter": lambda f: Files(f, recipe(), counting),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", UNCACHEABLE)
+def test_what_a_cache_would_get_wrong_is_left_alone(folder, name, workers):
+    with data.said():
+        assert "cache: off" in compare(lambda: UNCACHEABLE[name](folder), num_workers=workers)
+
+
+def test_no_class_joins_the_users_registry_and_a_length_is_not_needed(folder):
+    class Registered(Files):
+        def __init_subclass__(cls):
+            raise AssertionError
+
+        def __len__(self):
+            raise NotImplementedError
+
+    stock = DataLoader(Registered(folder, recipe()), 5, sampler=range(9))
+    assert_same(speed_up(stock), stock)
+
+
+class Scaling:
+    factor = 1
+
+    def __call__(self, items):
+        return torch.tensor(items) * self.factor
+
+
+class ScalingLoader(DataLoader, Scaling):
+    def __init__(self):
+        super().__init__(range(2), 2, num_workers=1, collate_fn=self.__call__)
+
+
+def test_a_collate_object_or_method_can_still_be_set():
+    own, plain = (
+        speed_up(ScalingLoader()),
+        speed_up(DataLoader(range(2), 2, num_workers=1, collate_fn=Scaling())),
+    )
+    own.factor = plain.collate_fn.factor = 3
+    assert (isinstance(plain.collate_fn, Scaling), type(plain.collate_fn)) == (True, PooledCollate)
+    assert [next(iter(x)).tolist() for x in (own, plain, pickle.loads(pickle.dumps(plain)))] == [
+        [0, 3]
+    ] * 3
 
 
 def test_it_checks_itself(folder, monkeypatch):

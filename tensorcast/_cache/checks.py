@@ -13,14 +13,13 @@ import struct
 import threading
 import time
 import zlib
-from operator import length_hint
 from statistics import median
 from typing import Any, NamedTuple
 
 from .encoding import encode, same_item
 from .files import HeldPaths, files_read, stamp
 from .folders import Folder
-from .versions import Versions
+from .versions import Versions, length_of
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/cache/58_checks.ipynb #da1ce197
@@ -60,6 +59,8 @@ class Checks(Versions):
     may_seed = True
     database: Any = None
     fetches = 0  # In this batch
+    has_effect = False  # A fetch in this batch has changed the dataset
+    effects = 0  # How many have in all
 
     def __init__(self, dataset: Any, folder: Folder, version: str | None = None) -> None:
         super().__init__(dataset, folder, version)
@@ -127,6 +128,20 @@ class Checks(Versions):
             results.append(Fetched(item, entry, drew, seconds))
         return results
 
+    def _fetch_missing(self, indices: list[Any], batched: bool = False) -> list[Fetched]:
+        old = self.fingerprint if self.to_repeat and not self.off else None
+        before, results = old and old.glance(1 << 16), self._fetch(indices, batched)
+        if before and (changes := before.glance(1 << 16).changed_data(before)):
+            self.has_effect, self.effects = True, self.effects + 1
+            if self.effects == 3:
+                self.stop(
+                    f"fetching an item changes `{changes[0]}`, which a cache would skip, so "
+                    "nothing is cached. If the items do not depend on it, pass `version=`."
+                )
+        if batched and self.version is None:  # An item may depend on its batch, as by padding
+            self.to_repeat = self.to_repeat or 1
+        return results
+
     def _seeds_itself(self, index: Any, before: list[Any]) -> bool:
         "Whether only the dataset's own generators moved, to where a second fetch leaves them too."
         after, count = self.generators.states(), len(self.generators.own)
@@ -156,7 +171,7 @@ class Checks(Versions):
         "Try items from all over the dataset. Generators that move by themselves are a thread's."
         if threading.get_ident() not in (self.thread, threading.main_thread().ident):
             return False
-        states, length = self.generators.states(), length_hint(self.dataset)
+        states, length = self.generators.states(), length_of(self.dataset)
         time.sleep(0.02 * (threading.active_count() > 1))
         if self.generators.states() != states:
             return False
@@ -169,6 +184,8 @@ class Checks(Versions):
 
     def _vet(self, index: Any, fetched: Fetched, batched: bool) -> None:
         "The checks on a miss."
+        if self.has_effect or self.off:
+            return
         if fetched.drew and not (self.has_fixed or self.version):
             is_empty = not (self.store and self.store.usage()[0])
             if is_empty and self._always_draws():
@@ -208,7 +225,7 @@ class Checks(Versions):
             )
             if not self.strict and fetching < reading:
                 self.stop(f"{text}, which is left off.", self.aloud)
-            elif (reading - fetching) * length_hint(self.dataset) > 0.005:
+            elif (reading - fetching) * length_of(self.dataset) > 0.005:
                 self.notes.leave("cheap", f"{text}. Use the dataset without it.")
 
     def _spot_check(self, index: Any, item: Any) -> Any:

@@ -153,25 +153,20 @@ class _Describing(pickle.Pickler):
 
 # %% ../../nbs/internals/cache/54_digests.ipynb #e7c153dc
 class Digest:
-    "What is known of `value`. An object whose id is in `stand_ins` counts as the value there."
+    "What is known of `value`. An object whose id is in `stand_ins` counts as the tuple there."
 
     is_shared = False  # Another process can change it
 
     def __init__(self, value: Any, stand_ins: Mapping[int, Any], opened: set[str]) -> None:
         self.size, self.generators = 0, list[Any]()
         self.handles: set[str] = set()  # The modules of its files, generators, locks and the like
-        self.hash, self.stand_ins, self.opened = (
-            hashlib.sha1(usedforsecurity=False),
-            stand_ins,
-            opened,
-        )
+        self.hash = hashlib.sha1(usedforsecurity=False)
+        self.stand_ins, self.opened = stand_ins, opened
         pickler = _Describing(self, 5)
         pickler.describe = self.describe
         try:
             pickler.dump(_ordered(value))
-        except (
-            Exception
-        ):  # It nests too deeply, or a thread changed it. So it never counts as unchanged
+        except Exception:  # It nests too deeply, or a thread changed it: it counts as changed
             self.hash.update(os.urandom(16))
         self.value = self.hash.digest()
         del self.hash, self.stand_ins, self.opened
@@ -181,10 +176,11 @@ class Digest:
         self.size += memoryview(data).nbytes
 
     def describe(self, value: Any) -> Any:
-        if id(value) in self.stand_ins:
-            return self.stand_ins[id(value)]
         cls: Any = type(value)
-        return getattr(self, _rule_for(cls))(value)
+        rule = getattr(self, _rule_for(cls))
+        if id(value) in self.stand_ins:  # It may be a part of its own stand-in
+            return [rule(value) if x is value else x for x in self.stand_ins[id(value)]]
+        return rule(value)
 
     def library_of(self, module: Any) -> str:
         return "" if str(module).partition(".")[0] in self.opened else _installed(str(module))

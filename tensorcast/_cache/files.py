@@ -7,13 +7,15 @@ __all__ = ['Stamp', 'stamp', 'files_read', 'HeldPaths']
 
 # %% ../../nbs/internals/cache/56_files.ipynb #cf2932ae
 import os
+import re
 import sys
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache, wraps
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
@@ -37,23 +39,56 @@ def _settled_stamp(path: str) -> Stamp:
         time.sleep(0.01)
     return found
 
-# %% ../../nbs/internals/cache/56_files.ipynb #3ec644db
+# %% ../../nbs/internals/cache/56_files.ipynb #14b9aceb
 _FETCHING = threading.local()
+_NO_DATA = re.compile(r"^/(proc|sys)/|\.pyc?$")
 
 
-def _audit(event: str, arguments: Any) -> None:
-    if event == "open" and (seen := getattr(_FETCHING, "seen", None)) is not None:
-        if isinstance(arguments[0], int):
-            return
-        path, (read, written) = str.__str__(os.fsdecode(arguments[0])), seen
-        if arguments[2] & (os.O_WRONLY | os.O_CREAT):
+def _note(file: Any, is_written: Any = False) -> None:
+    if (seen := getattr(_FETCHING, "seen", None)) and isinstance(file, str | bytes | os.PathLike):
+        path, (read, written) = str.__str__(os.fsdecode(file)), seen
+        if is_written:
             written.add(path)
-        elif not (
-            path in written
-            or path.endswith((".py", ".pyc"))
-            or path.startswith(("/proc/", "/sys/"))
-        ):
-            read.setdefault(path, _settled_stamp(path))
+        elif not (path in read or path in written or _NO_DATA.search(path)):
+            read[path] = _settled_stamp(path)
+
+# %% ../../nbs/internals/cache/56_files.ipynb #123a9639
+def _audit(event: str, arguments: Any) -> None:
+    if event == "open":
+        _note(arguments[0], arguments[2] & (os.O_WRONLY | os.O_CREAT))
+    elif event in ("os.listdir", "os.scandir"):
+        _note(arguments[0])
+
+# %% ../../nbs/internals/cache/56_files.ipynb #3f441040
+_UNAUDITED = {
+    "cv2": ["imread", "imreadmulti"],
+    "torchvision.io.image": ["read_file"],
+    "SimpleITK": ["ReadImage"],
+    "soundfile": ["read"],
+    "os.path": ["exists", "isfile"],
+}
+
+
+@lru_cache(maxsize=64)
+def _noting(function: Callable[..., Any]) -> Any:
+    @wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        _note(next(iter(args or options.values()), None))
+        return function(*args, **options)
+
+    return call
+
+# %% ../../nbs/internals/cache/56_files.ipynb #82d416e2
+def _replace_readers() -> list[tuple[Any, str, Any]]:
+    "Give each one's owner, name and function. Another thread may have replaced some already."
+    owners = [(sys.modules.get(module), names) for module, names in _UNAUDITED.items()]
+    replaced = []
+    for owner, names in [*owners, (Path, ["exists", "is_file"])]:
+        for name in names if owner else ():
+            if (found := vars(owner).get(name)) and not hasattr(found, "__wrapped__"):
+                replaced.append((owner, name, found))
+                setattr(owner, name, _noting(found))
+    return replaced
 
 # %% ../../nbs/internals/cache/56_files.ipynb #6c0bf46d
 @cache
@@ -67,11 +102,13 @@ def files_read(named: list[str]) -> Iterator[dict[str, Stamp]]:
     _listen()
     outer, read, written = getattr(_FETCHING, "seen", None), dict[str, Stamp](), set[str]()
     held = {path: stamp(path) for path in named}
-    _FETCHING.seen = read, written
+    _FETCHING.seen, replaced = (read, written), _replace_readers()
     try:
         yield read
     finally:
         _FETCHING.seen = outer
+        for owner, name, function in replaced:
+            setattr(owner, name, function)
         read |= held
         for path in written:  # A log, or a temporary file
             read.pop(path, None)
@@ -111,7 +148,7 @@ class HeldPaths:
         return [*filter(os.path.isfile, paths)], [*filter(os.path.isdir, paths)], columns
 
     def of(self, dataset: Any, index: Any) -> list[str]:
-        with suppress(LookupError, TypeError):  # An index of another kind, or one out of range
+        with suppress(LookupError, TypeError, NotImplementedError):  # An odd index, or no length
             if isinstance(dataset, Subset):
                 return self.of(dataset.dataset, dataset.indices[index])
             if isinstance(dataset, ConcatDataset):

@@ -26,6 +26,7 @@ class Fingerprint:
         like: "Fingerprint | None" = None,
         again: Callable[[Digest], bool] = bool,
     ) -> None:
+        self.dataset, self.stand_ins = dataset, stand_ins
         self.parts: dict[str, Digest] = {}
         self.holders: list[tuple[str, dict[str, Any]]] = []
         self.values: dict[str, Any] = {}
@@ -51,7 +52,7 @@ class Fingerprint:
         if type(attributes) is not dict or not hasattr(dataset, "__dict__"):
             self.values[path] = dataset
             return
-        stand_ins[id(dataset)] = path  # Its own methods lead back to it
+        stand_ins[id(dataset)] = (path,)  # Its own methods lead back to it
         self.values[f"{path}.__class__"] = [type(dataset), making]
         self.holders.append((path, vars(dataset)))
         for name, value in attributes.items():
@@ -62,6 +63,10 @@ class Fingerprint:
                     self._take_apart(f"{path}.{name}{step}", each, stand_ins)
                 else:
                     self.values[f"{path}.{name}{step}"] = each
+
+    def glance(self, nbytes: int) -> "Fingerprint":
+        "A new one, for which only the attributes below this size are looked at again."
+        return Fingerprint(self.dataset, self.stand_ins, self, lambda part: part.size < nbytes)
 
     def accept(self) -> None:
         "Take the attributes as they are now for the ones that `replaced` compares with."
@@ -86,3 +91,8 @@ class Fingerprint:
                 was_empty = path not in old.parts or path in old.values
                 changed += [path] * (handles or not (was_empty and part.handles))
         return changed
+
+    def changed_data(self, old: "Fingerprint") -> list[str]:
+        "Those changes that are not to an attribute with an open file, a generator or the like."
+        handles = {path for path, part in self.parts.items() if part.handles}
+        return [path for path in self.changes_since(old) if path not in handles]

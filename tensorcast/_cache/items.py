@@ -10,13 +10,14 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from numbers import Integral
-from operator import length_hint
 from typing import Any
 
 from torch.utils.data import Subset
 
 from .checks import Checks, Fetched
 from .encoding import encode
+from .store import Store
+from .versions import length_of
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/cache/59_items.ipynb #a01edff7
@@ -50,13 +51,10 @@ class ItemCache(Checks):
             raise TensorcastError(self.refusal)
         if current := self.begin(keys):
             self.ready(indices)
-        store, self.fetches = self.store if current else None, 0
+        store, self.fetches, self.has_effect = self.store if current else None, 0, False
         if store is None or store.failure:
             if store:
-                self.notes.leave(
-                    "unopened",
-                    f"the cache cannot be opened, so each item is fetched: {store.failure}.",
-                )
+                self._note_failure(store)
             yield from (
                 self.dataset.__getitems__(indices) if batched else map(self.fetch_unstored, indices)
             )
@@ -71,7 +69,9 @@ class ItemCache(Checks):
                 k: index for k, index, x in zip(keys, indices, found, strict=True) if x is None
             }
             if missing:
-                fresh = dict(zip(missing, self._fetch([*missing.values()], True), strict=True))
+                fresh = dict(
+                    zip(missing, self._fetch_missing([*missing.values()], True), strict=True)
+                )
         for key, index, item in zip(keys, indices, found, strict=True):
             if item is not None and store.opened == self.database:
                 self.hits += 1
@@ -80,7 +80,7 @@ class ItemCache(Checks):
             elif self.is_full and key not in fresh:
                 item = self.fetch_unstored(index)
             else:
-                fetched = fresh.pop(key) if key in fresh else self._fetch([index])[0]
+                fetched = fresh.pop(key) if key in fresh else self._fetch_missing([index])[0]
                 self._vet(index, fetched, batched)
                 item = fetched.item
                 pending.update({key: fetched.entry} if fetched.entry else {})
@@ -90,10 +90,17 @@ class ItemCache(Checks):
         if self.store is not store:  # The fetch has loaded something, which changes no item
             self._write(pending)
 
+    def _note_failure(self, store: Store) -> None:
+        text = f"the cache cannot be opened, so each item is fetched: {store.failure}."
+        if self.in_worker and not store.path.exists():
+            text = "the dataset has changed, but running workers keep their old copy, uncached."
+        self.notes.leave("unopened", text)
+
     def _write(self, entries: dict[bytes, bytes]) -> None:
+        self.has_written |= bool(entries)
         if not entries or self.store is None or self.is_full or self.store.write(entries):
             return
-        self.is_full, (count, nbytes), total = True, self.store.usage(), length_hint(self.dataset)
+        self.is_full, (count, nbytes), total = True, self.store.usage(), length_of(self.dataset)
         each = nbytes / count if count else sum(map(len, entries.values())) / len(entries)
         self.notes.leave(f"full {self.store.opened[1]}")
         self.notes.leave(

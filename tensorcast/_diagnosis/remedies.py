@@ -9,11 +9,10 @@ __all__ = ['Measured', 'as_given', 'Remedy', 'tried', 'path_of', 'remedies_for']
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import length_hint
 from typing import Any, NamedTuple
 
 from .._cache.options import Options
-from .._cache.versions import Served
+from .._cache.versions import Served, length_of
 from .steps import Probe, probe
 from .timing import Run, Setup, run, setup_of, warmed
 from .._frameworks.views import layers, producer
@@ -57,7 +56,7 @@ def _measure(setup: Setup, seconds: float, cache_items: Options | None) -> tuple
     later, (count, nbytes, full) = run(setup, seconds / 2), cache.usage()
     if not (count or full):
         return setup, Measured(later)
-    needed = nbytes / count * length_hint(cache.dataset) if count else float("inf")
+    needed = nbytes / count * length_of(cache.dataset) if count else float("inf")
     fitting = min(1, (nbytes + cache.folder.room(1 << 60) * (not full)) / needed)
     each = later.each if full else fitting * later.each + (1 - fitting) * first.each
     return setup, Measured(later._replace(each=each), True, needed, fitting, nbytes > 1e6 * count)

@@ -19,7 +19,7 @@ from .._cache.digests import Digest
 from .._cache.versions import Served
 from .timing import Setup
 from .._pipelines.cutting import Pipeline, name_of
-from .._pipelines.fastai import AfterItem
+from .._pipelines.fastai import AfterItem, steps_of
 from .._pipelines.libraries import pipeline_for
 from .._pipelines.recording import Recorder, shadow_of
 
@@ -76,7 +76,7 @@ def probe(setup: Setup, seconds: float) -> Probe:
 
     def recorder_for(original: Any) -> Recorder:
         made = (
-            AfterItem(fastai, True, fastai.after_item.split_idx)
+            AfterItem(steps_of(fastai), True, fastai.after_item.split_idx)
             if fastai is not None
             else pipeline_for(original, True)
         )

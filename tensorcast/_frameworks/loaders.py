@@ -10,6 +10,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Generator, Iterator, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -151,6 +152,9 @@ class TorchView(View):
         "A copy with these settings, which has no workers yet and no place in an epoch."
         result = copy.copy(self.loader)
         vars(result).update(PROGRESS)
+        for name, value in vars(result).items():
+            if type(value) is MethodType and value.__self__ is self.loader:
+                vars(result)[name] = MethodType(value.__func__, result)
         for name, value in settings.items():
             object.__setattr__(result, name, value)
         if "__pl_saved_args" in vars(result):

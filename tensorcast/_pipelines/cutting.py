@@ -93,11 +93,8 @@ class Pipeline:
         "What the stored items depend on. Its first entry is plain text."
         steps = self.given if self.is_fixed else self.given[: self.leading]
         cut = [name_of(step) for step in self.given[: self.leading]]
-        return (
-            f"{name_of(type(self))} {cut} {self.cached} {self.exact} {self.is_fixed}",
-            steps,
-            self.settings(),
-        )
+        label = f"{name_of(type(self))} {cut} {self.cached} {self.exact} {self.is_fixed}"
+        return label, self.settings(), *steps
 
     def settings(self) -> Any:
         "Those of the pipeline itself that the leading steps depend on."

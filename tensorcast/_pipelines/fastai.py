@@ -104,12 +104,12 @@ def _resize_quickly(step: Any, item: Any, split_idx: Any) -> Any:
 class AfterItem(Pipeline):
     "Its calls' `kwargs` hold the numbers of draws that the leading steps have left out."
 
-    def __init__(self, loader: Any, exact: bool, split_idx: Any) -> None:
+    def __init__(self, steps: list[Any], exact: bool, split_idx: Any) -> None:
         self.split_idx = split_idx
-        super().__init__(loader, exact)
+        super().__init__(steps, exact)
 
     def steps_of(self, original: Any) -> list[Any]:
-        return steps_of(original)
+        return [*original]
 
     def may_be_fixed(self, step: Any) -> bool:
         custom = _RANDOM.covers(type(step)) and package_of(type(step)) != "fastai"
@@ -162,25 +162,21 @@ class CachedPipeline(ItemCache):
     def __init__(
         self, loader: Any, split_idx: Any, folder: Folder, version: str | None, exact: bool
     ) -> None:
-        self.loader, self.split_idx, self.exact, self.steps = (
-            loader,
-            split_idx,
-            exact,
-            steps_of(loader),
-        )
+        self.loader, self.split_idx, self.exact = loader, split_idx, exact
+        self.steps = steps_of(loader)
         part = _FixedPart(loader.dataset, range(loader.n or 0))
         part.after_item = object()
         super().__init__(part, folder, version and f"{version} {split_idx}")
 
     def plan(self) -> tuple[Mapping[int, Any], list[Any]]:
-        self.pipeline = AfterItem(self.loader, self.exact, self.split_idx)
+        self.pipeline = AfterItem(self.steps, self.exact, self.split_idx)
         stand_in = (*self.pipeline.stand_in(), self.split_idx)
         return {id(self.dataset.after_item): stand_in}, Digest(self.steps, {}, set()).generators
 
-    def renew(self, quiet: bool = False) -> None:
+    def renew(self, quiet: bool = False, whole: bool = True) -> None:
         "`tta` changes a dataset's split for a while, which is no edit."
         if getattr(self.dataset.dataset, "split_idx", None) == self.split_idx:
-            super().renew(quiet)
+            super().renew(quiet, whole)
 
     def serves(self, dataset: Any) -> bool:
         running = getattr(vars(self.loader).get("create_batches"), "__self__", None) is self

@@ -78,10 +78,13 @@ class DatasetCache(ItemCache):
         self.to_verify, self.is_idle = 3, self.is_off() and not (pipelines or self.strict)
         stand_ins = {id(each.original): each.stand_in() for each in pipelines}
         steps = [each.original for each in pipelines]
-        return stand_ins, Digest(steps, {id(self.dataset): ""}, set()).generators if steps else []
+        return stand_ins, Digest(steps, {id(self.dataset): ()}, set()).generators if steps else []
 
     def stop(self, reason: str, aloud: bool = True) -> None:
         super().stop(reason, aloud)
+        if self.has_effect:  # Nor can its steps be verified
+            self.notes.leave("left alone", reason, aloud=False)
+            self.shadow, self.to_verify = self.dataset, 0
         self.is_idle = not (self.pipelines or self.strict)
 
     def counter(self) -> Callable[[Pipeline], None]:
@@ -159,21 +162,21 @@ class DatasetCache(ItemCache):
                 return not same_item(expected, made(self.dataset.__getitem__)[0])
         return True
 
-    def _verify(self, indices: Sequence[Any]) -> None:
+    def _verify(self, indices: Sequence[Any]) -> bool:
         steps = [[name_of(step) for step in each.given] for each in self.pipelines]
         kind, began = f"verified {self.name} {steps}", time.perf_counter()
         self.to_verify *= not self.notes.read(kind)
         for index in indices[: self.to_verify]:
             if not self._agrees(index):
-                return self.leave_alone(f"item {index!r:.60} differed when it was made in parts.")
+                self.leave_alone(f"item {index!r:.60} differed when it was made in parts.")
+                return False
             self.to_verify = (self.to_verify - 1) * (time.perf_counter() - began < 0.1)
             if not self.to_verify:
                 self.notes.leave(kind)
                 break
+        return True
 
     def ready(self, indices: Sequence[Any]) -> None:
-        if self.pipelines and self.to_verify:
-            self._verify(indices)
         watching = self.in_worker and self.watched != self.pid and self.generators.own
         self.states = self.generators.states() if self.pipelines or watching else None
 
@@ -207,7 +210,8 @@ class DatasetCache(ItemCache):
                 results = None
                 break
             results.append(finish(item) if finish else item)
-        if results is None:
+        is_due = self.pipelines and self.to_verify and self.states and not self.has_effect
+        if results is None or (is_due and not self._verify(indices)):
             return self._as_stock(indices, finish)
         if self.in_worker and self.watched != self.pid and self.states:
             self._watch_for_repeats()

@@ -7,24 +7,31 @@ __all__ = ['ACTIVE', 'Abandoned', 'Recorded', 'Recording', 'Recorder', 'shadow_o
 
 # %% ../../nbs/internals/pipelines/94_recording.ipynb #9a7257bd
 import copy
+import os
+import pickle
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, reduce
+from numbers import Number
 from operator import getitem
+from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.utils.data import Dataset
 
-from .._base.foreign import Foreign
+from .._base.foreign import Foreign, package_of
 from .._base.randomness import Generators
 from .._batch.kinds import kind_of
 from .._batch.objects import slots_of
+from .._cache.encoding import encode
 from .._cache.versions import Served
 from .cutting import Call, Pipeline
+from .fusing import Planes
 from .libraries import is_compose
+from ..errors import TensorcastError
 
 # %% ../../nbs/internals/pipelines/94_recording.ipynb #645dc22b
 class Abandoned(BaseException):
@@ -71,13 +78,20 @@ index neg abs invert eq ne lt le gt ge reduce_ex"""
 for _name in [*_USES.split(), *(side + name for name in _BINARY.split() for side in ("", "r"))]:
     setattr(_Hole, f"__{_name}__", _touch)
 
-# %% ../../nbs/internals/pipelines/94_recording.ipynb #3b226e42
-def _holes_in(value: Any, path: tuple[int, ...] = ()) -> Iterator[Any]:
-    if type(value) is _Hole:
-        yield path, *value._place
-    elif len(path) < 6 and (kind := kind_of(type(value))).opens:
+# %% ../../nbs/internals/pipelines/94_recording.ipynb #50d8f754
+def _contents(value: Any, path: tuple[int, ...] = ()) -> Iterator[Any]:
+    "`value` and all that is in it, each with its path."
+    yield path, value
+    if len(path) < 6 and type(value) is not _Hole and (kind := kind_of(type(value))).opens:
         for number, child in enumerate(kind.flatten(value)[1]):
-            yield from _holes_in(child, (*path, number))
+            yield from _contents(child, (*path, number))
+
+# %% ../../nbs/internals/pipelines/94_recording.ipynb #6fbc712a
+_IMMUTABLE = (Number, str, bytes, tuple, os.PathLike, type(None), _Hole)
+
+
+def _mutable_in(value: Any) -> dict[int, Any]:
+    return {id(x): x for _, x in _contents(value) if not issubclass(type(x), _IMMUTABLE)}
 
 # %% ../../nbs/internals/pipelines/94_recording.ipynb #acdebf72
 def _put(value: Any, path: tuple[int, ...], new: Any) -> Any:
@@ -91,7 +105,7 @@ def _put(value: Any, path: tuple[int, ...], new: Any) -> Any:
 # %% ../../nbs/internals/pipelines/94_recording.ipynb #b8efe53f
 def _emptied(value: Any) -> tuple[Any, list[Any]]:
     "`value` with `None` in its holes, and the path, call and keys of each."
-    holes = [*_holes_in(value)]
+    holes = [(path, *x._place) for path, x in _contents(value) if type(x) is _Hole]
     for path, *_ in holes:
         value = _put(value, path, None)
     return value, holes
@@ -131,6 +145,8 @@ class Recording:
         self.pipelines, self.generators, self.learnt = pipelines, generators, learnt
         self.calls: list[Any] = []
         self.lengths: dict[Any, int] = {}
+        self.given: dict[int, Any] = {}  # What a step that has not run yet could edit
+        self.copies: dict[bytes, Any] = {}  # Equal arguments are stored once
         self.at_first_call = self.expected = None
 
     def check_generators(self) -> None:
@@ -141,6 +157,8 @@ class Recording:
         if self.calls and not self.learnt.get("several calls"):
             self.learnt["several calls"] = self.again = True
             raise Abandoned
+        if len(self.calls) > 64:  # A loop that waits for a result that it likes
+            _touch()
         self.check_generators()
         states: Any = self.generators.states()
         self.at_first_call = self.at_first_call or states
@@ -153,7 +171,7 @@ class Recording:
         if head is None:
             self.again = True
             raise Abandoned
-        self.calls.append((number, *head, holes))
+        self.calls.append((number, head.start, *self._copied(head[1:]), holes))
         if self.learnt.get("several calls"):
             for each in self.generators.all:
                 if isinstance(each, torch.Generator):
@@ -164,13 +182,23 @@ class Recording:
         self.expected = states
         return _Hole(len(self.calls) - 1)
 
+    def _copied(self, arguments: Any) -> Any:
+        if type(arguments[0]) is tuple and [*map(type, arguments[0])] == [Planes]:
+            return arguments
+        self.given |= _mutable_in(arguments)
+        try:
+            data = encode(arguments) or _touch()
+        except TensorcastError:
+            _touch()
+        return self.copies.setdefault(data, pickle.loads(data))
+
     def length_of(self, call: int, keys: Any) -> int:
         "It is found by one real run for each place, and checked in every replay."
         if (place := (self.calls[call][0], keys)) not in self.learnt:
             states, calls = self.generators.states(), copy.deepcopy(self.calls[: call + 1])
             result = Recorded(calls, None, [((), call, keys)], {}).replay(self.pipelines)
             self.generators.restore(states)
-            self.learnt[place] = len(result) if type(result) in (tuple, list) else _touch()
+            self.learnt[place] = (type(result) in (tuple, list) and len(result)) or _touch()
         return self.lengths.setdefault((call, keys), self.learnt[place])
 
     def of(self, dataset: Any, index: Any) -> Any:
@@ -187,7 +215,8 @@ class Recording:
             used = {
                 hole[1] for each in (holes, *(call[-1] for call in self.calls)) for hole in each
             }
-            if len(used) < len(self.calls):  # A result has gone where it cannot be seen
+            is_hidden = len(used) < len(self.calls)  # A result has gone where it cannot be seen
+            if is_hidden or self.given.keys() & _mutable_in(item).keys():
                 _touch()
             if self.learnt.get("several calls"):
                 self.generators.restore(self.at_first_call or [])
@@ -234,12 +263,15 @@ class Recorder:
 
     __class__ = property(lambda self: self._parts[0].original.__class__)
 
-# %% ../../nbs/internals/pipelines/94_recording.ipynb #e5142e53
+# %% ../../nbs/internals/pipelines/94_recording.ipynb #170e9502
 @lru_cache(maxsize=256)
 def _shadow_class(cls: Any, names: tuple[str, ...]) -> Any:
     def shown(name: str) -> property:
         def get(self: Any) -> Any:
             original, shadow = self._tensorcast_shadows[name]
+            if type(shadow) is MethodType:  # It is a step, and this tells its pipeline's recorder
+                shadow()
+                return vars(self)[name]
             return shadow if (value := vars(self)[name]) is original else value
 
         return property(get, lambda self, value: vars(self).__setitem__(name, value))
@@ -247,7 +279,21 @@ def _shadow_class(cls: Any, names: tuple[str, ...]) -> Any:
     members = {"__slots__": ("_tensorcast_shadows",), "__module__": cls.__module__}
     return type(cls)(cls.__name__, (cls,), members | {name: shown(name) for name in names})
 
-# %% ../../nbs/internals/pipelines/94_recording.ipynb #516a56cb
+# %% ../../nbs/internals/pipelines/94_recording.ipynb #22300a28
+def _takes_a_shadow(cls: type) -> bool:
+    "A class with a hook of its own might put the subclass into a registry."
+    hooks = [type(cls), *(base for base in cls.__mro__ if "__init_subclass__" in vars(base))]
+    plain = {*map(package_of, hooks)} <= {"builtins", "abc", "typing"}
+    return plain and not hasattr(cls, "__del__") and not slots_of(cls)
+
+# %% ../../nbs/internals/pipelines/94_recording.ipynb #a1394682
+def _steps_in(pipeline: Any) -> Iterator[Any]:
+    steps = getattr(pipeline, "transforms", None)
+    for step in steps if isinstance(steps, list | tuple) else ():
+        yield step
+        yield from _steps_in(step)
+
+# %% ../../nbs/internals/pipelines/94_recording.ipynb #87025fed
 _PAIR = Foreign("torchvision.StandardTransform")
 _NAMES = re.compile(r"(?!.*target).*(transforms?|tfms?|aug|augs|augment|augmentations?)")
 
@@ -273,12 +319,14 @@ def shadow_of(
     if not depth or isinstance(value, Served) or not cls.__dictoffset__:
         return value
     pairs = {key: (x, shadow_of(x, recorder_for, key, depth - 1)) for key, x in vars(value).items()}
+    recorders = [(old, new) for old, new in pairs.values() if type(new) is Recorder]
+    owners = {id(step): new._original for old, new in recorders for step in _steps_in(old)}
     pairs = {
-        key: pair
-        for key, pair in pairs.items()
-        if pair[0] is not pair[1] and not hasattr(getattr(cls, key, None), "__set__")
+        key: (old, owners[id(old)] if old is new else new)
+        for key, (old, new) in pairs.items()
+        if (old is not new or id(old) in owners) and not hasattr(getattr(cls, key, None), "__set__")
     }
-    if pairs and not hasattr(cls, "__del__") and not slots_of(cls):
+    if pairs and _takes_a_shadow(cls):
         with suppress(TypeError):  # Its class takes no subclass, or it has state of its own in C
             shadow = object.__new__(_shadow_class(cls, tuple(pairs)))
             object.__setattr__(shadow, "__dict__", vars(value))
