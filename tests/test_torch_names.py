@@ -30,7 +30,7 @@ FOREIGN = {
     "_tensordict _encodings _quantized_keys",
     "loaders": "_snapshot _worker_snapshots",
     "samplers": "_batch_sampler",
-    "fastai": "_DataLoader__idxs _device _get_sz",
+    "fastai": "_DataLoader__idxs _device _get_sz _tensor_cls",
     "accelerate": "_is_accelerate_prepared _drop_last",
     "lightning": "_accelerator_connector _active_loop _combined_loader _dataloader "
     "_IndexBatchSamplerWrapper _num_iter_calls",

@@ -83,7 +83,11 @@ class ItemCache(Checks):
                 fetched = fresh.pop(key) if key in fresh else self._fetch_missing([index])[0]
                 self._vet(index, fetched, batched)
                 item = fetched.item
-                pending.update({key: fetched.entry} if fetched.entry else {})
+                if fetched.entry:
+                    pending[key] = fetched.entry
+                    if len(fetched.entry) * len(pending) > 1 << 21:  # While its memory is warm
+                        self._write(pending)
+                        pending = {}
             yield item
         self._write(pending)
         self.end(self.fetches > 0)

@@ -79,15 +79,19 @@ class Store:
             ):
                 self.clear(name)
 
+    def _is_current(self) -> bool:
+        with suppress(OSError):
+            return self.opened == (os.getpid(), os.readlink(self.link))
+        return False
+
     def sync(self) -> None:
         "Open the current database, unless this process has it open. Call it before each batch."
-        try:
-            if self.opened == (os.getpid(), os.readlink(self.link)):
+        for _ in range(3):  # Another process may clear it while it is being opened
+            if self._is_current():
                 return
-        except OSError:
             with suppress(OSError):
                 os.symlink(f"db-{os.urandom(8).hex()}", self.link)
-        self._open()
+            self._open()
 
     def _open(self) -> None:
         import lmdb
@@ -159,11 +163,12 @@ class Store:
                 return False
 
     def write(self, entries: dict[bytes, bytes]) -> bool:
-        "Add as many of `entries` as fit, and say whether all did."
+        "Add as many of `entries` as fit. Give `False` if the database is full."
         with _LOCK, suppress(sys.modules["lmdb"].Error, OSError):
             singly = ({key: data} for key, data in entries.items())
-            return self.env is not None and (self._put(entries) or all(map(self._put, singly)))
-        return False
+            if self.env is not None and (self._put(entries) or all(map(self._put, singly))):
+                return True
+        return not self._is_current()  # One that another process has cleared cannot grow either
 
     def clear(self, database: str | None = None) -> bool:
         "Remove the items, unless another process has replaced `database` already."

@@ -13,15 +13,18 @@ from itertools import islice
 from random import random
 from typing import Any
 
+import torch
 from torch.utils.data import Subset
 
 from .._base.foreign import Foreign, package_of
 from .._base.randomness import random_state_kept
 from .._cache.digests import Digest
+from .._cache.encoding import same_item
 from .._cache.folders import Folder
 from .._cache.items import ItemCache
-from .._frameworks.views import layers
+from .._frameworks.views import layers, view_of
 from .cutting import Call, Pipeline
+from .fusing import to_planes
 from .resizing import FILTERS, can_resize, cropped, resized
 from ..errors import TensorcastError
 
@@ -38,6 +41,7 @@ def check_loader(loader: Any) -> None:
 
 # %% ../../nbs/internals/pipelines/96_fastai.ipynb #df0a48c9
 _PIPELINE = Foreign("fasttransform.Pipeline fastcore.Pipeline")
+_TO_TENSOR = Foreign("fastai.ToTensor")
 _RANDOM, _RATIO = Foreign("fastai.RandTransform"), Foreign("fastai.RatioResize")
 _RESIZING, _IMAGE = Foreign("fastai.Resize fastai.RandomResizedCrop"), Foreign("fastai.PILImage")
 
@@ -100,9 +104,18 @@ def _resize_quickly(step: Any, item: Any, split_idx: Any) -> Any:
         for image in images:
             vars(image).pop("crop_pad", None)
 
-# %% ../../nbs/internals/pipelines/96_fastai.ipynb #a07492ae
+# %% ../../nbs/internals/pipelines/96_fastai.ipynb #70a638ea
+def _from_planes(part: Any) -> Any:
+    if not (_IMAGE.includes(type(part)) and part.mode == "RGB" and all(part.size)):
+        return part
+    data, shape = to_planes(part)
+    return part._tensor_cls(torch.frombuffer(data, dtype=torch.uint8).view(shape))
+
+# %% ../../nbs/internals/pipelines/96_fastai.ipynb #90f4010a
 class AfterItem(Pipeline):
     "Its calls' `kwargs` hold the numbers of draws that the leading steps have left out."
+
+    by_planes: bool | None = False  # `None` until that has been tried
 
     def __init__(self, steps: list[Any], exact: bool, split_idx: Any) -> None:
         self.split_idx = split_idx
@@ -143,8 +156,17 @@ class AfterItem(Pipeline):
         for number, count in kwargs.items():
             [random() for _ in range(count)] if count else self.apply(self.steps[int(number)], args)
         for step in self.steps[start:]:
-            args = self.apply(step, args)
+            quick = self.by_planes is not False and step is self.steps[-1] and type(args) is tuple
+            args = self._converted(step, args) if quick else self.apply(step, args)
         return args
+
+    def _converted(self, step: Any, item: tuple[Any, ...]) -> Any:
+        result = self.apply(step, tuple(map(_from_planes, item)))
+        if self.by_planes is None:
+            result, quick = self.apply(step, item), result
+            kinds = [[*map(type, each)] for each in (result, quick)]
+            self.by_planes = kinds[0] == kinds[1] and same_item(result, quick)
+        return result
 
 # %% ../../nbs/internals/pipelines/96_fastai.ipynb #6ff5ae54
 class _FixedPart(Subset[Any]):
@@ -170,6 +192,9 @@ class CachedPipeline(ItemCache):
 
     def plan(self) -> tuple[Mapping[int, Any], list[Any]]:
         self.pipeline = AfterItem(self.steps, self.exact, self.split_idx)
+        converts = any(_TO_TENSOR.includes(type(step)) for step in self.steps[-1:])
+        if converts and self.in_worker and view_of(self.loader).only_stacks():
+            self.pipeline.by_planes = None
         stand_in = (*self.pipeline.stand_in(), self.split_idx)
         return {id(self.dataset.after_item): stand_in}, Digest(self.steps, {}, set()).generators
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from .._cache.digests import Digest
-from .._cache.encoding import encode, same_item
+from .._cache.encoding import copy_of, same_item
 from .._cache.folders import Folder
 from .._cache.items import ItemCache, fetches_batches
 from .cutting import Pipeline, name_of
@@ -147,12 +147,12 @@ class DatasetCache(ItemCache):
 
         def made(fetch: Callable[[Any], Any]) -> tuple[Any, list[Any]]:
             try:
-                return pickle.loads(encode(fetch(index)) or b""), self.generators.states()
+                return copy_of(fetch(index)), self.generators.states()
             finally:
                 self.generators.restore(before)
 
         def ours(index: Any) -> Any:
-            return self.served(pickle.loads(encode(self.fetch(index)) or b""))
+            return self.served(copy_of(self.fetch(index)))
 
         with suppress(Exception):
             (expected, after), (found, states) = made(self.dataset.__getitem__), made(ours)

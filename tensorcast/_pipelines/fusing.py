@@ -73,7 +73,11 @@ def _padded(array: Any, step: Any, sides: Any) -> Any:
     result[:, top : top + height, left : left + width] = array
     return result
 
-# %% ../../nbs/internals/pipelines/91_fusing.ipynb #f530c2e7
+# %% ../../nbs/internals/pipelines/91_fusing.ipynb #2b8aca6b
+def _below(end: int) -> Any:
+    return torch.randint(end, ()).item()
+
+# %% ../../nbs/internals/pipelines/91_fusing.ipynb #440ccf7c
 def _crop(step: Any, array: Any) -> Any:
     if hasattr(step, "make_params"):
         found = step.make_params([_blank(array.shape)])
@@ -81,7 +85,11 @@ def _crop(step: Any, array: Any) -> Any:
         top, left, height, width = found["top"], found["left"], found["height"], found["width"]
     else:
         array = array if step.padding is None else _padded(array, step, step.padding)
-        top, left, height, width = step.get_params(_blank(array.shape), step.size)
+        (height, width), size = step.size, array.shape[1:]
+        if height < size[0] and width < size[1]:  # The draws of `get_params`, in half its time
+            top, left = _below(size[0] - height + 1), _below(size[1] - width + 1)
+        else:
+            top, left, height, width = step.get_params(_blank(array.shape), step.size)
     return array[:, top : top + height, left : left + width]
 
 # %% ../../nbs/internals/pipelines/91_fusing.ipynb #8dc3bd1e

@@ -8,7 +8,6 @@ __all__ = ['ACTIVE', 'Abandoned', 'Recorded', 'Recording', 'Recorder', 'shadow_o
 # %% ../../nbs/internals/pipelines/94_recording.ipynb #9a7257bd
 import copy
 import os
-import pickle
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -26,12 +25,11 @@ from .._base.foreign import Foreign, package_of
 from .._base.randomness import Generators
 from .._batch.kinds import kind_of
 from .._batch.objects import slots_of
-from .._cache.encoding import encode
+from .._cache.encoding import copy_of, encode
 from .._cache.versions import Served
 from .cutting import Call, Pipeline
 from .fusing import Planes
 from .libraries import is_compose
-from ..errors import TensorcastError
 
 # %% ../../nbs/internals/pipelines/94_recording.ipynb #645dc22b
 class Abandoned(BaseException):
@@ -146,7 +144,7 @@ class Recording:
         self.calls: list[Any] = []
         self.lengths: dict[Any, int] = {}
         self.given: dict[int, Any] = {}  # What a step that has not run yet could edit
-        self.copies: dict[bytes, Any] = {}  # Equal arguments are stored once
+        self.copies: dict[bytes | None, Any] = {}
         self.at_first_call = self.expected = None
 
     def check_generators(self) -> None:
@@ -183,14 +181,18 @@ class Recording:
         return _Hole(len(self.calls) - 1)
 
     def _copied(self, arguments: Any) -> Any:
-        if type(arguments[0]) is tuple and [*map(type, arguments[0])] == [Planes]:
+        args, kwargs = arguments
+        alone = type(args) is tuple and len(args) == 1 and not kwargs
+        if alone and type(args[0]) is Planes:
             return arguments
         self.given |= _mutable_in(arguments)
         try:
-            data = encode(arguments) or _touch()
-        except TensorcastError:
+            result = ((copy_of(args[0]),), {}) if alone else copy_of(arguments)
+        except Exception:
             _touch()
-        return self.copies.setdefault(data, pickle.loads(data))
+        if self.learnt.get("several calls"):  # Equal arguments are stored once
+            return self.copies.setdefault(encode(result), result)
+        return result
 
     def length_of(self, call: int, keys: Any) -> int:
         "It is found by one real run for each place, and checked in every replay."
