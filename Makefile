@@ -15,7 +15,7 @@ $(VENV)/.dev: $(VENV)/.demo
 	touch $@
 
 demo: $(VENV)/.demo
-	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/tutorials/01_fastai.ipynb
+	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/tutorials/00_slow_loader.ipynb
 
 PYTEST := pytest --numprocesses 2 --dist loadgroup
 test: $(VENV)/.dev

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import tensorcast
-from tools.readme import readme
+from tools.readme import CHART, chart, readme
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "tensorcast"
@@ -175,6 +175,7 @@ assert new - sys.stdlib_module_names == {"tensorcast"}, new
 
 def test_the_readme_is_current():
     assert (ROOT / "README.md").read_text("utf-8") == readme(), "run make export"
+    assert (ROOT / CHART).read_bytes() == chart(), "run make export"
 
 
 def test_the_notebooks_are_clean(tmp_path):

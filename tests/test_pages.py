@@ -148,6 +148,12 @@ def test_a_narrow_screen_gets_labelled_cells_and_breaks_between_names():
     assert "<code>gpu.json</code>" in page
 
 
+def test_a_long_page_gets_its_contents_for_a_narrow_screen():
+    links = "".join(f'<li><a href="#{name}">{name} &lt;</a></li>' for name in "abcde")
+    page = finished(f'<nav id="TOC"><ul>{links}</ul></nav><main><header></header>Text</main>')
+    assert re.search(f'</header><nav class="narrow-contents">.*{links}.*Text', page, re.DOTALL)
+
+
 def test_code_wraps_within_its_block_and_only_wide_columns_scroll():
     code = "<pre><code><span>if x:</span><span>    y</span></code></pre>"
     wide = "image   Tensor   3×224×224   float32   cpu"

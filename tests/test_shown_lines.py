@@ -12,11 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import Accelerator
+from cached import picture
 from fastai.data.core import DataLoaders
 from fastai.learner import CastToTensor, Learner
 from fastcore.nbio import read_nb
 from torch import nn
 from torch.utils.data import DataLoader
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["index", "switching"]
@@ -34,7 +37,6 @@ def program():
     pairs = [(item["x"], item["x"][:1]) for item in dataset]
     return {
         "dataset": dataset,
-        "transform": lambda item: item,
         "loader": loader,
         "batch": next(iter(loader)),
         "device": torch.device("cpu"),
@@ -113,3 +115,31 @@ def test_fastais_star_import_does_not_take_over_a_line(page):
     wanted = set(re.findall(r"(CastToTensor|CacheItems)\(", "".join(blocks)))
     assert {cls.__name__ for cls in added} == wanted != set()
     assert any(isinstance(cb, CastToTensor) for cb in names["learn"].cbs), "no cast is left"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("page", "name"), [("index", "speed_up"), ("switching", "speed_up"), ("switching", "Cached")]
+)
+def test_the_lines_take_an_image_folder_with_a_classic_compose(page, name, workers, tmp_path):
+    for index in range(10):
+        (folder := tmp_path / f"images/{index % 2}").mkdir(parents=True, exist_ok=True)
+        picture(index)[0].resize((400, 300)).save(folder / f"{index}.jpg")
+    steps = [transforms.RandomResizedCrop(24), transforms.RandomHorizontalFlip()]
+    steps += [transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.2] * 3)]
+    dataset = ImageFolder(tmp_path / "images", transforms.Compose(steps))
+    stock = DataLoader(dataset, 4, shuffle=True, num_workers=workers)
+
+    names = {"loader": stock, "dataset": dataset}
+    (line,) = (text for form, text in pieces(page) if form == "block" and name in text)
+    exec(line, names)
+    loader = names["loader"]
+    if name == "Cached":
+        loader = DataLoader(names["dataset"], 4, shuffle=True, num_workers=workers)
+
+    def two_epochs(loader):
+        torch.manual_seed(0)
+        return [*loader, *loader]
+
+    torch.testing.assert_close(two_epochs(loader), two_epochs(stock), rtol=0, atol=0)
+    assert "10 items" in repr(loader.dataset)

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from html import escape
 from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -21,6 +22,8 @@ WIDGET_SCRIPTS = re.compile(r"<script[^>]*(?:requirejs@|jquery@|>define\('jquery
 WRAPPED = """main :is(:not(pre) > code, pre:not(.definition) > code > span, .signature p, .type,
     .cell-output code:not([data-columns]))"""
 TOO_WIDE = re.compile(r"\S{29}")  # A phone's line may be no wider than this
+CONTENTS = """<nav class="narrow-contents">
+<details><summary>On this page</summary><ul>{}</ul></details></nav>"""
 NO_QUARTO = """The site needs Quarto. Get it from https://quarto.org, or from conda-forge:
   micromamba create -y -p .quarto-env -c conda-forge quarto
   micromamba run -p ./.quarto-env make docs"""
@@ -41,6 +44,10 @@ class Page(HTMLParser):
 def finished(html: str) -> str:
     """A page that a narrow screen can show whole. `styles.scss` does the rest."""
     page = BeautifulSoup(WIDGET_SCRIPTS.sub("", html), "html.parser")
+    if len(links := page.select("#TOC > ul > li > a")) > 4:  # Quarto hides its own on a phone
+        items = "".join(f'<li><a href="{x["href"]}">{escape(x.get_text())}</a></li>' for x in links)
+        contents = BeautifulSoup(CONTENTS.format(items), "html.parser")
+        page.select("main > header")[0].insert_after(contents)
     for table in page.select("main table.table"):  # A row becomes a list of labelled cells
         labels = [heading.get_text() for heading in table.select("thead th")]
         for row in table.select("tbody tr"):

@@ -15,6 +15,7 @@ assert tensorcast.__file__.startswith(sys.prefix)
 assert importlib.resources.files(tensorcast).joinpath("py.typed").is_file()
 assert importlib.util.find_spec("fastcore") is None and "lmdb" not in sys.modules
 assert tensorcast.CachedDataset([7])[0] == 7
+assert list(tensorcast.speed_up(torch.utils.data.DataLoader([7], num_workers=1))) == [7]
 for extra in ("fastai", "lightning", "accelerate", "transformers"):
     try:
         importlib.import_module(f"tensorcast.{extra}")

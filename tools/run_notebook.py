@@ -1,5 +1,6 @@
-"""Run a notebook's code in the terminal, which shows what it prints."""
+"""Run a notebook's code in the terminal, and show what its cells print or end with."""
 
+import ast
 import json
 import sys
 from pathlib import Path
@@ -7,5 +8,8 @@ from pathlib import Path
 if __name__ == "__main__":
     notebook, names = Path(sys.argv[1]), {"__name__": "__main__"}
     for cell in json.loads(notebook.read_text("utf-8"))["cells"]:
-        if cell["cell_type"] == "code":
-            exec(compile("".join(cell["source"]), notebook.name, "exec"), names)
+        if cell["cell_type"] == "code":  # As at Python's prompt, an expression's value is shown
+            body = ast.Interactive(ast.parse("".join(cell["source"])).body)
+            exec(compile(body, notebook.name, "single"), names)
+        elif cell["source"][0].startswith("## "):
+            print(f"\n{cell['source'][0].strip()}")
