@@ -27,7 +27,7 @@ from benchmarks.caching import BATCH, Row, read_every_page, write_digits, write_
 from benchmarks.timing import Setup, compare, drain, per_batch
 from tensorcast import TensorcastWarning, speed_up
 
-MEAN, STD, ROUNDS = [0.45] * 3, [0.22] * 3, 5
+MEAN, STD, ROUNDS = [0.45] * 3, [0.22] * 3, 9
 EXACT, ROUGH = "speed_up(loader)", "speed_up(loader, exact=False)"
 
 

@@ -1,4 +1,4 @@
-"""What the first release pickled still opens and works. The files were written by b9f0864."""
+"""What the first release pickled still opens and works."""
 
 import pickle
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What release 92c8750 pickled still opens and works, and what is pickled today is public."""
+"""What the second release pickled still opens and works, and what is pickled today is public."""
 
 import io
 import pickle

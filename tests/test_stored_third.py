@@ -1,4 +1,4 @@
-"""What release 5a2c60e pickled still opens and works."""
+"""What the third release pickled still opens and works."""
 
 import pytest
 import torch
