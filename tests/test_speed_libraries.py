@@ -119,6 +119,38 @@ def test_monai(tmp_path, workers, lazy):
     )
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_monais_segmentation_recipe_on_nifti_files_is_cached_and_kept(tmp_path, workers):
+    import nibabel
+    from monai import data, transforms
+
+    files = [{key: str(tmp_path / f"{key}{n}.nii.gz") for key in "xy"} for n in range(6)]
+    for index, pair in enumerate(files):
+        volume = np.random.default_rng(index).integers(400, size=(18, 18, 18), dtype=np.int16)
+        nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), pair["x"])
+        nibabel.save(nibabel.Nifti1Image(volume // 300, np.eye(4)), pair["y"])
+
+    def make():
+        keys = ["x", "y"]
+        steps = [
+            transforms.LoadImaged(keys, ensure_channel_first=True),
+            transforms.ScaleIntensityRanged("x", 0, 300, 0, 1, clip=True),
+            transforms.CropForegroundd(keys, "x"),
+            transforms.Orientationd(keys, "RAS", labels=None),
+            transforms.Spacingd(keys, 1.5, mode=("bilinear", "nearest")),
+            transforms.RandCropByPosNegLabeld(keys, "y", (4, 4, 4), num_samples=2, image_key="x"),
+        ]
+        torch.manual_seed(0)
+        pipeline = transforms.Compose(steps).set_random_state(0)
+        return data.DataLoader(data.Dataset(files, pipeline), workers, batch_size=4, shuffle=True)
+
+    for _ in range(2):
+        assert_same(ours := speed_up(make(), folder=tmp_path / "kept"), make())
+        assert "6 items" in repr(ours.dataset)
+        assert "Spacingd (cached)" in repr(ours.dataset)
+    assert len([*tmp_path.glob("kept/*/*")]) == 1
+
+
 def test_accelerate_prepares_it_and_fastai_is_sent_to_its_callback(folder):
     from accelerate import Accelerator
     from fastai.data.core import DataLoaders

@@ -30,6 +30,7 @@ from torch.utils.data import Dataset
 from tensorcast._base.foreign import (
     ALBUMENTATIONS_COMPOSE,
     DISPATCHER,
+    MONAI_READER,
     is_array,
     is_image,
     package_of,
@@ -105,6 +106,8 @@ def _settings(owner: Any, attributes: Any) -> Any:
     scratch = [name for each in packages for name in _SCRATCH.get(each, "").split()]
     if packages and ALBUMENTATIONS_COMPOSE.includes(cls) and owner.p >= 1:
         scratch.append("py_random")
+    if MONAI_READER.covers(cls):
+        scratch += ["filenames", "has_series"]
     return {name: _ordered(value) for name, value in attributes.items() if name not in scratch}
 
 # %% ../../nbs/internals/cache/54_digests.ipynb #c9e81c79
