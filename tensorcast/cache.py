@@ -21,7 +21,7 @@ from ._base.randomness import random_state_kept
 from ._cache.items import summary
 from ._cache.options import Options, PathLike
 from ._cache.versions import Served
-from ._pipelines.fetching import DatasetCache
+from ._pipelines.fetching import DatasetCache, is_only_stacked
 from .errors import TensorcastError
 
 # %% ../nbs/api/03_cache.ipynb #7db736e0
@@ -66,7 +66,9 @@ class CachedDataset(Served, Dataset[Any]):
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         if type(self).__getitem__ is not CachedDataset.__getitem__:
             return [self[index] for index in indices]
-        items: list[Any] = self._cache.batch(indices, self.transform and self._transformed)
+        finish = self.transform and self._transformed
+        stacked = not finish and type(self) is CachedDataset and is_only_stacked(self)
+        items: list[Any] = self._cache.batch(indices, finish, stacked=stacked)
         return items
 
     def _transformed(self, item: Any) -> Any:

@@ -17,11 +17,9 @@ from torch.utils.data import (
     TensorDataset,
     default_collate,
     default_convert,
-    get_worker_info,
 )
 
 from ._base.foreign import is_array
-from ._base.torch_private import running_fetcher
 from ._cache.items import summary
 from ._cache.options import Options, PathLike
 from ._cache.versions import Served, length_of
@@ -30,7 +28,7 @@ from ._frameworks.fastai import FastaiView, LoadersView
 from ._frameworks.loaders import TorchView
 from ._frameworks.views import layers
 from ._loading.spawning import notebook_context
-from ._pipelines.fetching import DatasetCache
+from ._pipelines.fetching import DatasetCache, is_only_stacked
 from ._pool.sending import Pooling
 from .errors import TensorcastError, warn
 from .pooling import PooledCollate
@@ -84,17 +82,6 @@ def _leaves(dataset: Any) -> list[Any]:
     if type(dataset) is ConcatDataset:
         return [leaf for each in dataset.datasets for leaf in _leaves(each)]
     return _leaves(dataset.dataset) if type(dataset) is Subset else [dataset]
-
-# %% ../nbs/api/00_speed.ipynb #e964b955
-def _only_stacked(dataset: Any) -> bool:
-    "Whether a worker's loader is asking `dataset` itself, to stack the items in its pool."
-    fetcher = running_fetcher() if get_worker_info() else None
-    if fetcher is None or fetcher.dataset is not dataset:
-        return False
-    collate = fetcher.collate_fn
-    while isinstance(collate, Pooling):
-        collate = collate.collate_fn
-    return collate is None
 
 # %% ../nbs/api/00_speed.ipynb #f84279ae
 def _changes(view: TorchView, options: Options) -> dict[str, Any]:
@@ -157,7 +144,7 @@ class FastDataset(Served):
     def __getitems__(self, indices: Sequence[Any]) -> Any:
         cache, dataset = self._cache, self._cache.dataset
         if not cache.is_idle:
-            return cache.batch(indices, stacked=_only_stacked(self))
+            return cache.batch(indices, stacked=is_only_stacked(self))
         return dataset.__getitems__(indices) if cache.batched else [dataset[i] for i in indices]
 
     def __iter__(self) -> Iterator[Any]:

@@ -503,6 +503,24 @@ def test_a_cached_dataset_does_the_same(folder):
         CachedDataset(Files(folder, recipe(), USES["a method"]))[0]
 
 
+class Doubled(CachedDataset):
+    def __getitems__(self, indices):
+        return [(image * 2, label) for image, label in super().__getitems__(indices)]
+
+
+def test_a_cached_dataset_converts_into_the_pool_unless_its_items_are_used(folder):
+    def loader(dataset):
+        return DataLoader(dataset, 5, num_workers=1, collate_fn=PooledCollate())
+
+    def doubled(item):
+        return item[0] * 2, item[1]
+
+    dataset = ImageFolder(folder, v1.Compose([v1.CenterCrop(8), *floats(v1)]))
+    assert_same(loader(CachedDataset(dataset)), DataLoader(dataset, 5, num_workers=1))
+    for each in (Doubled(dataset), CachedDataset(dataset, doubled)):
+        assert_same(loader(each), DataLoader([*map(doubled, dataset)], 5, num_workers=1))
+
+
 def test_a_device_loader_wraps_it_and_a_collector_follows_it(folder):
     dataset = Files(folder, recipe())
     stock = DataLoader(dataset, 5, sampler=DistributedSampler(dataset, 1, 0), num_workers=1)

@@ -110,7 +110,9 @@ def _values(item: Any, forms: bool) -> Any:
     "`item` as lists and dicts of bytes."
     found: Any
     cls: Any = type(item)
-    if isinstance(item, Tensor):
+    if cls in (int, str, bytearray, type(None)):
+        found = cls, item
+    elif isinstance(item, Tensor):
         data = alias(item, Tensor).detach()
         if is_dense(data):
             strides = [step for step, n in zip(data.stride(), data.shape, strict=True) if n > 1]
