@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['COORDINATE_TENSOR', 'ANNOTATION', 'PICTURE', 'META_TENSOR', 'MONAI_READER', 'MODEL_OUTPUT', 'LEARNER', 'FSDP',
            'FSDP2', 'PREPARED_BY_ACCELERATE', 'PREPARED_BY_FABRIC', 'FULL_PRECISION', 'DATA_HOOKS', 'SPAWNING_LAUNCHER',
-           'TABLE', 'ARROW_DATASET', 'ALBUMENTATIONS_COMPOSE', 'DISPATCHER', 'NUMPY_GENERATOR', 'package_of', 'lineage',
-           'Foreign', 'is_array', 'is_image', 'is_sharded']
+           'TABLE', 'ARROW_DATASET', 'ALBUMENTATIONS_COMPOSE', 'MANAGED', 'DISPATCHER', 'NUMPY_GENERATOR', 'package_of',
+           'lineage', 'Foreign', 'is_array', 'is_image', 'is_sharded']
 
 # %% ../../nbs/internals/base/01_foreign.ipynb #3422e15e
 import sys
@@ -63,6 +63,7 @@ SPAWNING_LAUNCHER = Foreign("lightning._MultiProcessingLauncher")
 TABLE = Foreign("pandas.DataFrame")
 ARROW_DATASET = Foreign("datasets.Dataset")
 ALBUMENTATIONS_COMPOSE = Foreign("albumentations.Compose")
+MANAGED = Foreign("multiprocessing.BaseProxy")
 DISPATCHER = Foreign("plum.Function")
 NUMPY_GENERATOR = Foreign("numpy.Generator numpy.RandomState")
 

@@ -19,7 +19,6 @@ import weakref
 from collections.abc import Callable, Mapping, MappingView
 from contextlib import suppress
 from functools import lru_cache
-from multiprocessing.managers import BaseProxy
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -30,6 +29,7 @@ from torch.utils.data import Dataset
 from tensorcast._base.foreign import (
     ALBUMENTATIONS_COMPOSE,
     DISPATCHER,
+    MANAGED,
     MONAI_READER,
     is_array,
     is_image,
@@ -140,7 +140,7 @@ def _rule_for(cls: Any) -> str:
         "of_generator": is_generator(cls),
         "of_tensor": issubclass(cls, Tensor),
         "of_path": issubclass(cls, PurePath),
-        "of_memory": issubclass(cls, (*_MEMORY, BaseProxy)),
+        "of_memory": issubclass(cls, _MEMORY) or MANAGED.covers(cls),
         "of_file": issubclass(cls, io.IOBase) or package_of(cls) == "h5py",
         "of_handle": module.startswith(tuple(f"{each}." for each in _RESTLESS.split()))
         or kind_of(cls).leaf in _NO_DATA,
@@ -243,7 +243,7 @@ class Digest:
 
     def of_memory(self, memory: Any) -> Any:
         self.is_shared = True
-        return memory._getvalue() if isinstance(memory, BaseProxy) else self.of_bytes(memory)
+        return memory._getvalue() if MANAGED.covers(type(memory)) else self.of_bytes(memory)
 
     def of_file(self, file: Any) -> Any:
         if isinstance(file, io.BytesIO | io.StringIO):
