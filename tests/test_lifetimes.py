@@ -84,6 +84,7 @@ CALLS = {
     ],
     "PooledCollate": lambda b: list(DataLoader([b], None, collate_fn=tc.PooledCollate())),
     "CachedDataset": lambda b: [tc.CachedDataset([b["x"]])[0] for _ in range(2)],
+    "speed_up": lambda b: [*tc.speed_up(DataLoader({0: b["x"]}))],
     "diagnose_loader": lambda b: tc.diagnose_loader(DataLoader([b["x"]]), seconds=0.01),
     "batch_size": tc.batch_size,
     "BatchSpec": lambda b: [tc.BatchSpec.from_batch(b), tc.BatchSpec.from_collate(tc.collate, [b])],

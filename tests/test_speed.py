@@ -375,7 +375,7 @@ def test_it_checks_itself(folder, monkeypatch):
 def test_a_step_with_a_generator_that_cannot_be_seen_is_not_frozen(folder):
     steps = v1.Compose(
         [
-            lambda x: x.rotate(np.random.default_rng().uniform(0, 360)),
+            lambda x: x.point(np.random.default_rng().integers(256, size=768).tolist()),
             v1.CenterCrop(8),
             v1.ToTensor(),
         ]

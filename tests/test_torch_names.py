@@ -172,8 +172,13 @@ def test_shared_storage():
     assert (tail.data_ptr(), tail.nbytes()) == (storage.data_ptr() + 1, 2)
 
 
+def interruptible(worker):
+    "A shell's background job ignores SIGINT."
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def test_loader_names():
-    loader = DataLoader([1], num_workers=1, persistent_workers=True)
+    loader = DataLoader([1], num_workers=1, persistent_workers=True, worker_init_fn=interruptible)
     iterator = iter(loader)
     assert torch_private.iterates_as_stock(loader)
     assert [name for name in torch_private.PROGRESS if vars(loader).get(name) is iterator] == [
