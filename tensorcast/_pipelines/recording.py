@@ -187,7 +187,7 @@ class Recording:
             return arguments
         self.given |= _mutable_in(arguments)
         try:
-            result = ((copy_of(args[0]),), {}) if alone else copy_of(arguments)
+            result: Any = ((copy_of(args[0]),), {}) if alone else copy_of(arguments)
         except Exception:
             _touch()
         if self.learnt.get("several calls"):  # Equal arguments are stored once
