@@ -613,7 +613,7 @@ def test_a_killed_consumer_leaves_nothing(new_files):
     consumer = multiprocessing.Process(target=consume, args=(pids,))
     consumer.start()
     workers = pids.get()
-    assert new_files(workers[0])
+    assert soon(lambda: all(map(new_files, workers)))
     consumer.kill()
     assert soon(lambda: all(map(maps_nothing, workers)))
     assert [f for pid in workers for f in Path("/dev/shm").glob(f"torch_{pid}_*")] == []
