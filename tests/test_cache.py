@@ -216,10 +216,47 @@ def test_the_refusal_comes_through_a_worker():
         epoch(CachedDataset(Made(9, RANDOM["torch"]())), num_workers=1)
 
 
-def test_a_generator_that_is_seeded_for_each_item_is_not_random():
-    own = random.Random()
-    dataset = Made(20, lambda index: (own.seed(index), own.random()))
-    assert epoch(CachedDataset(dataset)) == epoch(dataset)
+OWN = random.Random()
+SEEDS = {
+    "NumPy": lambda index: np.random.seed(0),
+    "and a draw": lambda index: (np.random.seed(0), np.random.rand()),
+    "torch": lambda index: torch.manual_seed(0).initial_seed(),
+    "by the index": lambda index: (random.seed(index), random.random()),
+    "a few items": lambda index: index % 20 == 19 and random.seed(0),
+    "its own": lambda index: (OWN.seed(index), OWN.random()),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", SEEDS)
+def test_a_fetch_that_seeds_is_never_skipped(kind, workers):
+    def draw(item):
+        return item, np.random.rand(), torch.rand(1).item(), random.random(), OWN.random()
+
+    def run(dataset):
+        torch.manual_seed(1), random.seed(1), np.random.seed(1), OWN.seed(1)
+        loader = DataLoader(dataset, 8, num_workers=workers, collate_fn=draw)
+        return [[*loader] for _ in range(3)]
+
+    dataset = Made(60, lambda index: (index, SEEDS[kind](index)))
+    with pytest.warns(TensorcastWarning, match="seeds a random generator"):
+        assert run(CachedDataset(dataset)) == run(dataset)
+
+
+def test_a_seed_that_changes_nothing_at_first_is_found_by_the_first_hit():
+    dataset = CachedDataset(Made(20, lambda index: (index, np.random.seed(0))))
+    np.random.seed(0)
+    epoch(dataset)
+    first = np.random.rand()
+    with pytest.warns(TensorcastWarning, match="seeds a random generator"):
+        epoch(dataset)
+    assert np.random.rand() == first
+
+
+def test_a_generator_that_is_made_for_each_item_is_not_random():
+    dataset = Made(20, lambda index: np.random.default_rng(index).random())
+    assert epoch(cached := CachedDataset(dataset)) == epoch(dataset)
+    assert "20 items" in repr(cached)
 
 
 def test_a_random_dataset_is_refused_when_the_whole_job_runs_in_a_thread():

@@ -227,6 +227,19 @@ def with_one_state(self, image, index):
     return first, self.tfms(image)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.filterwarnings("ignore:.*seeds a random generator")
+def test_a_step_may_draw_from_a_generator_that_the_fetch_seeds(folder, workers):
+    def make():
+        own = random.Random()
+        steps = v1.Compose(
+            [lambda image: image.rotate(90 * own.random()), v1.Resize((8, 8)), *floats(v1)]
+        )
+        return Files(folder, steps, lambda d, x, i: (own.seed(i), d.tfms(x))[1])
+
+    assert "seeds a random generator" in compare(make, num_workers=workers)
+
+
 def with_one_seed(self, image, index):
     seed = random.randrange(1000)
     return [(torch.manual_seed(seed), self.tfms(image))[1] for _ in range(2)]

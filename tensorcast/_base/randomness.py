@@ -101,6 +101,14 @@ class Generators:
         "They compare quickly. Those of `own` come first."
         return [read() for read in self.readers]
 
+    def advance(self) -> None:
+        "Draw one number from each."
+        for each in self.all:
+            if isinstance(each, torch.Generator):
+                torch.rand(1, generator=each, device=each.device)
+            else:
+                each.random()
+
     def restore(self, states: list[Any]) -> None:
         for generator, read, state in zip(self.all, self.readers, states, strict=True):
             if read() == state:

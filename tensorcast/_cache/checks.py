@@ -13,6 +13,8 @@ import struct
 import threading
 import time
 import zlib
+from contextlib import suppress
+from operator import eq
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -47,6 +49,11 @@ _BATCHWISE = (
     "the dataset's `__getitems__` gives other items than its `__getitem__`, and only single items "
     "can be cached. Move the work on whole batches into `collate_fn`."
 )
+_SEEDS = (
+    "fetching an item seeds a random generator, which a cache would skip, so nothing is cached. "
+    "Make a generator inside the fetch, as in `np.random.default_rng(index)`. If nothing else "
+    "relies on the seed, pass `version=`."
+)
 
 
 class Checks(Versions):
@@ -56,7 +63,6 @@ class Checks(Versions):
     aloud = False  # Without `strict`: say so, if that happens
     refusal = ""
     remade: tuple[str, ...] = ("database", "paths")
-    may_seed = True
     database: Any = None
     fetches = 0  # In this batch
     has_effect = False  # A fetch in this batch has changed the dataset
@@ -83,7 +89,7 @@ class Checks(Versions):
         self.checks_a_hit = not self.notes.read(f"hit {database[1]}")
         self.to_repeat = 0 if self.version or self.notes.read(f"repeated {self.name}") else 8
         self.timings: list[tuple[float, float]] | None = None if self.notes.read("timed") else []
-        self.has_fixed = False
+        self.has_fixed = self.has_drawn = False
 
     def _open(self, entry: Any) -> Any:
         checksum, length = _HEADER.unpack_from(entry)
@@ -115,8 +121,6 @@ class Checks(Versions):
         if not isinstance(items, list | tuple) or len(items) != len(indices):
             raise TensorcastError(_BATCHWISE)
         drew = self.generators.states() != before
-        if drew and not batched and self.generators.own and self.version is None:
-            drew = not self._seeds_itself(indices[0], before)
         is_fixed = uncovered == self.uncovered[0] and (self.version or not drew)
         stamps, results = marshal.dumps([*files.items()]), []
         for original in items:
@@ -142,16 +146,6 @@ class Checks(Versions):
             self.to_repeat = self.to_repeat or 1
         return results
 
-    def _seeds_itself(self, index: Any, before: list[Any]) -> bool:
-        "Whether only the dataset's own generators moved, to where a second fetch leaves them too."
-        after, count = self.generators.states(), len(self.generators.own)
-        if after[count:] != before[count:] or not self.may_seed:
-            return False
-        self.fetch(index)
-        self.may_seed = self.generators.states() == after
-        self.generators.restore(after)
-        return self.may_seed
-
     def _refuse(self, reason: str) -> None:
         if not self.strict:
             return self.stop(reason.partition(". ")[0] + ", so nothing is cached.", self.aloud)
@@ -167,29 +161,39 @@ class Checks(Versions):
             "`CachedDataset(fixed_part, random_part)`."
         )
 
-    def _always_draws(self) -> bool:
-        "Try items from all over the dataset. Generators that move by themselves are a thread's."
+    def _is_alone(self) -> bool:
+        "Generators that move by themselves are another thread's."
         if threading.get_ident() not in (self.thread, threading.main_thread().ident):
             return False
-        states, length = self.generators.states(), length_of(self.dataset)
+        states = self.generators.states()
         time.sleep(0.02 * (threading.active_count() > 1))
-        if self.generators.states() != states:
-            return False
-        try:
-            return all(self._fetch([index])[0].drew for index in range(0, length, length // 32 + 1))
-        except Exception:  # Not an item that was asked for
-            return False
-        finally:
-            self.generators.restore(states)
+        return self.generators.states() == states
+
+    def _vet_draw(self, index: Any) -> None:
+        "Find out why a fetch has moved a generator, the first time that one does."
+        was_first, self.has_drawn = not self.has_drawn, True
+        if not was_first or self.version or not self._is_alone():
+            return
+        after, length = self.generators.states(), length_of(self.dataset)
+        seeds = always = False
+        with suppress(Exception):  # No item that was asked for
+            self.generators.advance()
+            self.fetch(index)
+            seeds = any(map(eq, self.generators.states(), after))
+            if not (seeds or self.has_fixed or (self.store and self.store.usage()[0])):
+                always = all(self._fetch([n])[0].drew for n in range(0, length, length // 32 + 1))
+        self.generators.restore(after)
+        if seeds:
+            self.stop(_SEEDS)
+        elif always:
+            self._refuse_random("every fetch moves a random generator")
 
     def _vet(self, index: Any, fetched: Fetched, batched: bool) -> None:
         "The checks on a miss."
         if self.has_effect or self.off:
             return
-        if fetched.drew and not (self.has_fixed or self.version):
-            is_empty = not (self.store and self.store.usage()[0])
-            if is_empty and self._always_draws():
-                self._refuse_random("every fetch moves a random generator")
+        if fetched.drew:
+            self._vet_draw(index)
         self.has_fixed = True
         if fetched.entry and self.to_repeat:
             again = self._fetch([index])[0]
@@ -233,6 +237,8 @@ class Checks(Versions):
         self.checks_a_hit, states = False, self.generators.states()
         self.notes.leave(f"hit {self.database[1]}")
         (fresh,) = self._fetch([index])
+        if fresh.drew:
+            self._vet_draw(index)
         if fresh.entry is None:  # It has become random, or has failed for once
             return fresh.item
         if not self.is_comparable(item, fresh.item) or same_item(item, fresh.item):

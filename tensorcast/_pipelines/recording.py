@@ -18,7 +18,6 @@ from operator import getitem
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch.utils.data import Dataset
 
 from .._base.foreign import Foreign, package_of
@@ -171,11 +170,7 @@ class Recording:
             raise Abandoned
         self.calls.append((number, head.start, *self._copied(head[1:]), holes))
         if self.learnt.get("several calls"):
-            for each in self.generators.all:
-                if isinstance(each, torch.Generator):
-                    torch.rand(1, generator=each, device=each.device)
-                else:
-                    each.random()
+            self.generators.advance()
             states = self.generators.states()
         self.expected = states
         return _Hole(len(self.calls) - 1)
