@@ -80,6 +80,8 @@ TENSORS = {
     "strided": lambda: torch.arange(20)[3::4],
     "expanded": lambda: torch.arange(3).expand(4, 3),
     "conjugate": lambda: torch.rand(3, dtype=torch.cfloat).conj(),
+    "negative": lambda: torch.rand(1, dtype=torch.cfloat).conj().imag,
+    "zeros without memory": lambda: torch._efficientzerotensor(3),
     "nan": lambda: torch.tensor([float("nan")]),
     "sparse": lambda: torch.eye(3).to_sparse(),
     "with a gradient": lambda: torch.rand(3, requires_grad=True),
@@ -482,6 +484,15 @@ def test_it_stops_at_its_bound(bound, least, temp):
     assert repr(dataset).endswith(" bytes, full)")
     assert least <= dataset._cache.usage()[0] <= bound // 100_000
     assert sum(file.stat().st_size for file in temp.rglob("data.mdb")) <= max(bound, 1 << 15)
+
+
+def test_large_items_of_a_batch_that_raised_do_not_outlast_clear():
+    dataset = CachedDataset(Made(40, lambda index: data.block(index) * (1 // (index - 23))))
+    for _ in range(5):
+        with pytest.raises(ZeroDivisionError):
+            epoch(dataset)
+        dataset.clear()
+        assert dataset._cache.usage()[0] == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*the cache is full")

@@ -99,7 +99,13 @@ def sometimes(image):
 
 
 RECIPES = {  # What happens to each step: cached, fused or as it is
-    "a f f f": lambda t: [t.RandomResizedCrop(16), t.RandomHorizontalFlip(), *floats(t)],
+    "f f f f ": lambda t: [t.RandomResizedCrop(16), t.RandomHorizontalFlip(), *floats(t)],
+    "f f f f  ": lambda t: [
+        t.RandomResizedCrop((9, 20), (0.9, 3), (0.1, 0.2), t.InterpolationMode.BICUBIC),
+        t.RandomCrop(8, 1),
+        *floats(t),
+    ],
+    "f f": lambda t: [t.RandomResizedCrop(8, interpolation=0), t.PILToTensor()],
     "c c f f": lambda t: [t.Resize(20), t.CenterCrop(16), *floats(t)],
     "f f f f": lambda t: [t.RandomCrop(16, 4), t.RandomHorizontalFlip(0.3), *floats(t)],
     "f f f": lambda t: [
@@ -135,6 +141,23 @@ def test_torchvisions_recipes(folder, roles, lib, workers):
     )
     assert f"cache: on, {COUNT} items" in shown
     assert [part[0] for part in shown.partition("steps: ")[2].split("(")[1:]] == roles.split()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_fused_draws_follow_the_default_dtype(folder, dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        steps = [v1.RandomCrop(16), v1.RandomHorizontalFlip(0.3), v1.PILToTensor()]
+        assert compare(lambda: ImageFolder(folder, v1.Compose(steps))).count("(fused)") == 3
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_random_crop_whose_size_was_set_to_a_number(folder):
+    (steps := recipe()).transforms[0].size = 12  # torchvision then resizes the shorter side
+    stock = DataLoader(ImageFolder(folder, steps), 1)
+    assert_same(ours := speed_up(stock), stock)
+    assert f"cache: on, {COUNT} items" in repr(ours.dataset)
 
 
 def recipe(lib=v1, size=16):

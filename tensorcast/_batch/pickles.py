@@ -6,6 +6,7 @@
 __all__ = ['TensorPickler']
 
 # %% ../../nbs/internals/batch/18_pickles.ipynb #9ed53beb
+import ctypes
 import io
 import pickle
 from typing import Any
@@ -16,23 +17,33 @@ from torch import Tensor
 from .subclasses import alias, is_decorated, is_dense, metadata_of, with_class
 
 # %% ../../nbs/internals/batch/18_pickles.ipynb #c895d245
-def _tensor(data: bytearray, dtype: torch.dtype, shape: Any, strides: Any) -> Tensor:
-    if not data:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    return torch.frombuffer(data, dtype=dtype).as_strided(shape, strides)
+def _tensor(data: bytearray, dtype: str, shape: Any, strides: Any, *extras: Any) -> Tensor:
+    if data:
+        tensor = torch.frombuffer(data, dtype=getattr(torch, dtype)).as_strided_(shape, strides)
+    else:
+        tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
+    return with_class(tensor, *extras) if extras else tensor
 
 # %% ../../nbs/internals/batch/18_pickles.ipynb #07caa4da
+def _bytes_of(tensor: Tensor) -> tuple[bytearray, Any]:
+    "A copy of the tensor's memory without gaps, and the strides that it has there."
+    as_it_is = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    dense = tensor if as_it_is and tensor.data_ptr() else tensor.clone()
+    if data := bytearray(dense.nbytes):
+        ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(data)), dense.data_ptr(), len(data))
+    return data, dense.stride()
+
+# %% ../../nbs/internals/batch/18_pickles.ipynb #09ae4f5a
 def _reduce_tensor(tensor: Tensor) -> Any:
+    extras: Any = ()
     if type(tensor) is not Tensor and not is_decorated(tensor):
         return NotImplemented
     if type(tensor) is not Tensor or vars(tensor):
-        return with_class, (alias(tensor, Tensor), type(tensor), metadata_of(tensor))
+        tensor, *extras = alias(tensor, Tensor), type(tensor), metadata_of(tensor)
     if tensor.requires_grad or not is_dense(tensor):
-        return NotImplemented
-    strides = (tensor if tensor.is_contiguous() else torch.empty_like(tensor)).stride()
-    parts = bytearray(tensor.nbytes), tensor.dtype, tuple(tensor.shape), strides
-    _tensor(*parts).copy_(tensor)
-    return _tensor, parts
+        return (with_class, (tensor, *extras)) if extras else NotImplemented
+    (data, strides), dtype = _bytes_of(tensor), str(tensor.dtype).removeprefix("torch.")
+    return _tensor, (data, dtype, tuple(tensor.shape), strides, *extras)
 
 # %% ../../nbs/internals/batch/18_pickles.ipynb #5b38bb21
 class TensorPickler(pickle.Pickler):

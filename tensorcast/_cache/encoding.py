@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from .._base.foreign import is_array, is_image
+from .._base.torch_private import subclasses_off
 from .._batch.objects import get_attributes
 from .._batch.pickles import TensorPickler
 from .._batch.subclasses import alias, is_dense
@@ -22,7 +23,7 @@ from .._samples.metadata import is_monai
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #8582ebd7
-FORMAT = 1
+FORMAT = 2
 PIXEL_BYTES = {"RGB": 4, "L": 1}  # As PIL holds the usual modes in memory
 
 
@@ -76,11 +77,12 @@ class _Pickler(TensorPickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return _reduce_image(value) if is_image(value) else NotImplemented
-        if value.requires_grad:
-            raise _OnlyOriginalError
+        with subclasses_off():
+            if value.requires_grad:
+                raise _OnlyOriginalError
         reduced = super().reducer_override(value)
         if is_monai(value.__class__):
-            metadata, forget = reduced[1][2], sys.modules["monai.transforms.utils"].reset_ops_id
+            metadata, forget = reduced[1][-1], sys.modules["monai.transforms.utils"].reset_ops_id
             metadata["_applied_operations"] = forget(metadata["_applied_operations"])
         return reduced
 

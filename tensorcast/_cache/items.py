@@ -10,6 +10,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from numbers import Integral
+from threading import Thread
 from typing import Any
 
 from torch.utils.data import Subset
@@ -33,9 +34,23 @@ def fetches_batches(dataset: Any) -> bool:
         return fetches_batches(dataset.dataset)
     return callable(getattr(dataset, "__getitems__", None))
 
+# %% ../../nbs/internals/cache/59_items.ipynb #5b9d8075
+class _Writing(Thread):
+    fits = True
+
+    def __init__(self, store: Store, entries: dict[bytes, bytes]) -> None:
+        super().__init__()
+        self.store, self.entries = store, entries
+
+    def run(self) -> None:
+        self.fits = self.store.write(self.entries)
+
 # %% ../../nbs/internals/cache/59_items.ipynb #dd6694f5
 class ItemCache(Checks):
     "Copies of the items of `dataset`, each fetched once by whichever process asks first."
+
+    remade = (*Checks.remade, "writing")
+    writing: _Writing | None = None
 
     def fetch_unstored(self, index: Any) -> Any:
         "What is to be served for `index`, when there is no room for it."
@@ -47,6 +62,7 @@ class ItemCache(Checks):
     def items(self, indices: Sequence[Any], batched: bool = False) -> Iterator[Any]:
         "`batched` asks the dataset's `__getitems__` for the items that are missing."
         keys, pending = [*map(_key, indices)], dict[bytes, bytes]()
+        self._write({})  # The last batch may have raised
         if self.refusal:
             raise TensorcastError(self.refusal)
         if current := self.begin(keys):
@@ -61,7 +77,7 @@ class ItemCache(Checks):
             return
         if self.database != store.opened:
             self._start_database(store.opened)
-        found: Any = (store.read(key, self._open) for key in keys)
+        found: Any = store.read(keys, self._open)
         fresh: dict[bytes, Fetched] = {}
         if batched:
             found = [*found]
@@ -73,7 +89,7 @@ class ItemCache(Checks):
                     zip(missing, self._fetch_missing([*missing.values()], True), strict=True)
                 )
         for key, index, item in zip(keys, indices, found, strict=True):
-            if item is not None and store.opened == self.database:
+            if item is not None and self.store and store.opened == self.database:
                 self.hits += 1
                 if self.checks_a_hit or self.hits % 101 == 0:
                     item = self._spot_check(index, item)
@@ -85,8 +101,8 @@ class ItemCache(Checks):
                 item = fetched.item
                 if fetched.entry:
                     pending[key] = fetched.entry
-                    if len(fetched.entry) * len(pending) > 1 << 21:  # While its memory is warm
-                        self._write(pending)
+                    if len(fetched.entry) * len(pending) > 1 << 21:
+                        self._write(pending, aside=True)
                         pending = {}
             yield item
         self._write(pending)
@@ -100,13 +116,26 @@ class ItemCache(Checks):
             text = "the dataset has changed, but running workers keep their old copy, uncached."
         self.notes.leave("unopened", text)
 
-    def _write(self, entries: dict[bytes, bytes]) -> None:
+    def _write(self, entries: dict[bytes, bytes], aside: bool = False) -> None:
+        "It first waits for the entries that were written `aside`."
+        earlier, self.writing = self.writing, None
+        if earlier:
+            earlier.join()
+            if not earlier.fits:
+                self._note_full(earlier.store, earlier.entries)
         self.has_written |= bool(entries)
-        if not entries or self.store is None or self.is_full or self.store.write(entries):
+        if not entries or self.store is None or self.is_full:
             return
-        self.is_full, (count, nbytes), total = True, self.store.usage(), length_of(self.dataset)
+        if aside:
+            (writing := _Writing(self.store, entries)).start()
+            self.writing = writing
+        elif not self.store.write(entries):
+            self._note_full(self.store, entries)
+
+    def _note_full(self, store: Store, entries: dict[bytes, bytes]) -> None:
+        self.is_full, (count, nbytes), total = True, store.usage(), length_of(self.dataset)
         each = nbytes / count if count else sum(map(len, entries.values())) / len(entries)
-        self.notes.leave(f"full {self.store.opened[1]}")
+        self.notes.leave(f"full {store.opened[1]}")
         self.notes.leave(
             "full",
             f"the cache is full with {count:,} of {total:,} items, and the rest are fetched each "
@@ -118,6 +147,7 @@ class ItemCache(Checks):
     def usage(self) -> tuple[int, int, bool]:
         "The items, their bytes, and whether there was no room for more."
         self.enter_process()
+        self._write({})
         if not self.in_worker:
             self.renew()
         if self.store is None:

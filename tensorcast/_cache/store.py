@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -120,14 +120,26 @@ class Store:
             except sys.modules["lmdb"].MapResizedError:  # Another process has grown the file
                 self.env.set_mapsize(self.file.stat().st_size)
 
-    def read(self, key: bytes, convert: Callable[[Any], Any]) -> Any:
-        "`convert` of the entry's bytes, which it must not keep. `None` if that cannot be had."
+    def _read_some(self, keys: list[bytes], convert: Callable[[Any], Any]) -> list[Any]:
+        found, nbytes = [], 0
         with _LOCK:
             try:
                 with self._begin(buffers=True) as reading:
-                    return None if (data := reading.get(key)) is None else convert(data)
+                    for data in map(reading.get, keys):
+                        found.append(None if data is None else convert(data))
+                        if (nbytes := nbytes + len(data or b"")) > 1 << 18:
+                            break
             except Exception:  # No database, a damaged entry, or a class that is gone
-                return None
+                found.append(None)
+        return found
+
+    def read(self, keys: list[bytes], convert: Callable[[Any], Any]) -> Iterator[Any]:
+        "`convert` of each entry's bytes, which it must not keep. `None` if that cannot be had."
+        done = 0
+        while done < len(keys):
+            found = self._read_some(keys[done : done + 64], convert)
+            done += len(found)
+            yield from found
 
     def usage(self) -> tuple[int, int]:
         "The number of items, and their bytes."

@@ -25,7 +25,7 @@ from .._cache.items import ItemCache
 from .._frameworks.views import layers, view_of
 from .cutting import Call, Pipeline
 from .fusing import to_planes
-from .resizing import FILTERS, can_resize, cropped, resized
+from .resizing import FILTERS, can_resize, cropped, is_rgb, resized
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/pipelines/96_fastai.ipynb #36814f2f
@@ -106,9 +106,9 @@ def _resize_quickly(step: Any, item: Any, split_idx: Any) -> Any:
 
 # %% ../../nbs/internals/pipelines/96_fastai.ipynb #70a638ea
 def _from_planes(part: Any) -> Any:
-    if not (_IMAGE.includes(type(part)) and part.mode == "RGB" and all(part.size)):
+    if not (_IMAGE.includes(type(part)) and is_rgb(part)):
         return part
-    data, shape = to_planes(part)
+    data, shape, _ = to_planes(part)
     return part._tensor_cls(torch.frombuffer(data, dtype=torch.uint8).view(shape))
 
 # %% ../../nbs/internals/pipelines/96_fastai.ipynb #90f4010a

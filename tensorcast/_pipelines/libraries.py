@@ -14,11 +14,19 @@ from torch import nn
 
 from .._base.foreign import ALBUMENTATIONS_COMPOSE, Foreign, package_of
 from .cutting import MONAI_COMPOSE, Pipeline
-from .fusing import BY_VALUE, TO_TENSOR, Finish, move_for, run_steps, to_planes
+from tensorcast._pipelines.fusing import (
+    BY_VALUE,
+    TO_TENSOR,
+    Finish,
+    crop_to_planes,
+    move_for,
+    run_steps,
+    to_planes,
+)
 from .resizing import resize_quickly
 
 # %% ../../nbs/internals/pipelines/93_libraries.ipynb #08676932
-_COMPOSE = Foreign("torchvision.Compose")
+_COMPOSE, _RESIZED_CROP = Foreign("torchvision.Compose"), Foreign("torchvision.RandomResizedCrop")
 _RESIZING = Foreign(
     "torchvision.Resize torchvision.RandomResizedCrop timm.RandomResizedCropAndInterpolation"
 )
@@ -67,6 +75,9 @@ class TorchvisionPipeline(Pipeline):
         finish = Finish(given[start:middle], given[middle:end])
         self.steps = [*self.steps[:start], to_planes, finish, *self.steps[end:]]
         self.cached, self.fused = self.leading + (start == self.leading), range(start, end)
+        if start > self.leading and _RESIZED_CROP.includes(type(given[start - 1])):
+            self.steps[start - 1] = partial(crop_to_planes, given[start - 1], self.exact)
+            self.fused = range(start - 1, end)
 
 # %% ../../nbs/internals/pipelines/93_libraries.ipynb #85cc420f
 class _CopiedPipeline(Pipeline):
