@@ -136,7 +136,7 @@ def move_for(step: Any) -> Any:
 # %% ../../nbs/internals/pipelines/91_fusing.ipynb #b65c4abe
 def crop_to_planes(step: Any, exact: bool, *inputs: Any) -> Any:
     image, name = inputs[0], getattr(step.interpolation, "value", step.interpolation)
-    resample = next((number for number in FILTERS if FILTERS[number] == name), None)
+    resample = next((number for number in FILTERS if FILTERS[number] == name), 0)
     is_usual = resample and step.antialias and type(step.size) is tuple and len(step.size) == 2
     if len(inputs) > 1 or not (is_usual and is_rgb(image)):
         return step(*inputs) if exact else resize_quickly(step, *inputs)
