@@ -95,7 +95,7 @@ _BOX = itemgetter("top", "left", "height", "width")
 
 
 def _crop(step: Any, array: Any) -> Any:
-    if hasattr(step, "make_params"):
+    if hasattr(type(step), "make_params"):
         found = step.make_params([_blank(array.shape)])
         array = _padded(array, step, found["padding"]) if found["needs_pad"] else array
         top, left, height, width = _BOX(found)
@@ -141,7 +141,7 @@ def crop_to_planes(step: Any, exact: bool, *inputs: Any) -> Any:
     if len(inputs) > 1 or not (is_usual and is_rgb(image)):
         return step(*inputs) if exact else resize_quickly(step, *inputs)
     image.load()
-    if hasattr(step, "make_params"):
+    if hasattr(type(step), "make_params"):
         top, left, height, width = _BOX(step.make_params([image]))
     else:
         top, left, height, width = step.get_params(image, step.scale, step.ratio)
