@@ -103,7 +103,7 @@ def main() -> None:
             module = importlib.import_module(f"benchmarks.{name}")
             for row in (module.run if args.suite == "cpu" else module.run_on_accelerator)(setup):
                 print(f"{row['case']}: ran" if setup.tiny else line(row), flush=True)
-                groups[name].append(row)
+                groups[name].append(row | {"hardware": about["hardware"]})  # Groups run apart
                 if not setup.tiny:  # At once, so that a later failure loses nothing
                     args.out.mkdir(parents=True, exist_ok=True)
                     file.write_text(json.dumps({**about, "groups": groups}, indent=1) + "\n")
