@@ -172,7 +172,8 @@ def test_long_text_and_more_large_fields_than_buffers():
 @pytest.mark.parametrize("samples", [["a", "b", "c"], [["a", "b"], ["c", "d"]], ["a", 1, "c"]])
 def test_strings_come_as_from_the_stock_loader(samples, batch_size):
     loader = DataLoader(samples, batch_size, num_workers=1, collate_fn=PooledCollate())
-    assert list(loader) == list(DataLoader(samples, batch_size))
+    wrapped = DeviceLoader(DataLoader(samples, batch_size, num_workers=1), "cpu")
+    assert list(loader) == list(wrapped) == list(DataLoader(samples, batch_size))
 
 
 class Typed(TypedTensor):

@@ -104,8 +104,8 @@ class Pooling:
         return {name: value for name, value in vars(self).items() if name != "_wrap"}
 
     def __call__(self, samples: Any) -> Any:
-        is_torchs = self.collate_fn is None and self._key is None
-        if is_torchs and type(samples) is list and {*map(type, samples)} == {str}:
+        is_torchs = self.collate_fn is None or self.collate_fn is default_collate
+        if is_torchs and not self._key and type(samples) is list and {*map(type, samples)} == {str}:
             return samples  # As torch's functions do, and the rest would add a sixth to their time
         fetcher, in_worker = collating_for()
         collate: Callable[[Any], Any] = self.collate_fn
