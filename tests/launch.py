@@ -1,9 +1,11 @@
 """Run a script on two ranks on loopback."""
 
 import datetime
+import gc
 import subprocess
 import sys
 
+import torch.distributed.nn  # noqa: F401  Imported later, it would keep the group alive
 from torch import distributed
 
 
@@ -19,4 +21,5 @@ def run_checks(checks):
     for check in checks:
         check(distributed.get_rank())
         sys.stdout.write(f"passed {check.__name__}\n")
+    gc.collect()  # The threads of a gloo group that is still held can abort the exit
     distributed.destroy_process_group()
