@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed.nn  # Imported later, it would keep the group alive
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
@@ -145,5 +146,7 @@ if __name__ == "__main__":  # A job, on one rank or several
         if "RANK" in os.environ:
             torch.distributed.barrier()
     assert "200 items" in repr(dataset)
+    if "RANK" in os.environ:
+        torch.distributed.destroy_process_group()
     if "die" in sys.argv:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 from execnb.shell import CaptureShell
@@ -22,6 +23,7 @@ def run_examples(notebook):
     A cell that the site shows gets only the names of the cells shown before it, as a reader does.
     """
     multiprocessing.set_start_method("fork", force=True)
+    tempfile.tempdir = None  # The fork server may hold that of an earlier test, which is gone
     shell, unseen = CaptureShell(notebook), {}
     os.chdir(notebook.parent)
     names = shell.user_ns
