@@ -28,6 +28,9 @@ from tensorcast.fastai import CacheItems, CastToTensor
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner")
 slow = pytest.mark.slow
 COUNT, LOG = 30, tempfile.TemporaryFile()  # noqa: SIM115
+# The most that a cached epoch opens. Each of the two loaders checks its first hit, and at random
+# one more. Training fetches one item again to find its first random step.
+CHECKS = 2 * 2 + 1
 
 
 def write_files(folder):
@@ -244,7 +247,7 @@ def test_a_folder_serves_the_next_learner_until_it_is_cleared(files, tmp_path):
         assert run(**options)[1][1] >= COUNT
         gc.collect()
         learn, (_, count) = run(**options)
-        assert count <= 4
+        assert count <= CHECKS
         learn.cache_items.clear(), learn.fit(1)
         assert opened() >= COUNT
 
@@ -253,7 +256,7 @@ def test_adding_it_twice_makes_one_cache(files):
     learn = learner(loaders(files, Resize(12)), [first := CacheItems()])
     learn.fit(1), opened()
     learn.add_cb(CacheItems()).fit(1)
-    assert (opened() <= 4, repr(first)) == (True, repr(learn.cache_items))
+    assert (opened() <= CHECKS, repr(first)) == (True, repr(learn.cache_items))
 
 
 @pytest.mark.parametrize("step", [Resize, vision.RandomResizedCrop])

@@ -240,7 +240,8 @@ def test_hand_written_datasets_decode_once(folder, name, workers, log):
     )
     assert_same(ours := speed_up(ours), stock)
     fetches(log), list(ours)
-    assert (len(fetches(log)) <= 4, "cache: on" in repr(ours.dataset)) == (True, True)
+    assert len(fetches(log)) <= 4 + 1  # The item that is replaced, and a spot check at random
+    assert "cache: on" in repr(ours.dataset)
 
 
 def with_one_state(self, image, index):

@@ -198,7 +198,9 @@ def test_in_a_real_kernel(method):
 def test_lightning_shards_it_and_the_ranks_share_its_cache(folder, log):
     result = torchrun(__file__, str(folder), str(log))
     assert result.stdout.count("passed") == 2, result.stderr
-    assert len(fetches(log)) <= COUNT + 2 * (8 + 6 + 3)  # Each rank's checks
+    # At most, a rank repeats 8 misses, makes 3 items both ways, and checks its first hit and one
+    # in each of the 3 later epochs.
+    assert len(fetches(log)) <= COUNT + 2 * (8 + 2 * 3 + 1 + 3)
 
 
 if __name__ == "__main__":
