@@ -62,7 +62,7 @@ class ItemCache(Checks):
     def items(self, indices: Sequence[Any], batched: bool = False) -> Iterator[Any]:
         "`batched` asks the dataset's `__getitems__` for the items that are missing."
         keys, pending = [*map(_key, indices)], dict[bytes, bytes]()
-        self._write({})  # The last batch may have raised
+        self._finish_writing()  # The last batch may have raised
         if self.refusal:
             raise TensorcastError(self.refusal)
         if current := self.begin(keys):
@@ -116,13 +116,16 @@ class ItemCache(Checks):
             text = "the dataset has changed, but running workers keep their old copy, uncached."
         self.notes.leave("unopened", text)
 
-    def _write(self, entries: dict[bytes, bytes], aside: bool = False) -> None:
-        "It first waits for the entries that were written `aside`."
+    def _finish_writing(self) -> None:
+        "Wait for the entries that are being written `aside`."
         earlier, self.writing = self.writing, None
         if earlier:
             earlier.join()
             if not earlier.fits:
                 self._note_full(earlier.store, earlier.entries)
+
+    def _write(self, entries: dict[bytes, bytes], aside: bool = False) -> None:
+        self._finish_writing()
         self.has_written |= bool(entries)
         if not entries or self.store is None or self.is_full:
             return
@@ -147,7 +150,7 @@ class ItemCache(Checks):
     def usage(self) -> tuple[int, int, bool]:
         "The items, their bytes, and whether there was no room for more."
         self.enter_process()
-        self._write({})
+        self._finish_writing()
         if not self.in_worker:
             self.renew()
         if self.store is None:
