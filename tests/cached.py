@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.distributed.nn  # Imported later, it would keep the group alive
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
@@ -135,18 +134,19 @@ def block(index):
 
 
 if __name__ == "__main__":  # A job, on one rank or several
+    from launch import run_checks
+
     dataset = CachedDataset(Made(200, block, sys.argv[1]), name="blocks")
-    rank = int(os.environ.get("RANK", 0))
-    if "RANK" in os.environ:
-        torch.distributed.init_process_group("gloo")
-    for epoch in range(2):
-        share = range((rank + epoch) % 2, 200, 2)
-        loader = DataLoader(dataset, 16, sampler=share, num_workers=rank)
-        assert torch.cat([batch[:, -1] for batch in loader]).tolist() == list(share)
-        if "RANK" in os.environ:
-            torch.distributed.barrier()
-    assert "200 items" in repr(dataset)
-    if "RANK" in os.environ:
-        torch.distributed.destroy_process_group()
+
+    def two_epochs(rank):
+        for epoch in range(2):
+            share = range((rank + epoch) % 2, 200, 2)
+            loader = DataLoader(dataset, 16, sampler=share, num_workers=rank)
+            assert torch.cat([batch[:, -1] for batch in loader]).tolist() == list(share)
+            if "RANK" in os.environ:
+                torch.distributed.barrier()
+        assert "200 items" in repr(dataset)
+
+    run_checks([two_epochs]) if "RANK" in os.environ else two_epochs(0)
     if "die" in sys.argv:
         os.kill(os.getpid(), signal.SIGKILL)
