@@ -240,7 +240,7 @@ def test_hand_written_datasets_decode_once(folder, name, workers, log):
     )
     assert_same(ours := speed_up(ours), stock)
     fetches(log), list(ours)
-    assert len(fetches(log)) <= 4 + 1  # The item that is replaced, and a spot check at random
+    assert len(fetches(log)) <= 4 + (name == "a random substitute")  # Its item is never stored
     assert "cache: on" in repr(ours.dataset)
 
 
