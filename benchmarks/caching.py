@@ -6,6 +6,7 @@ records nothing.
 
 import gc
 import os
+import re
 import sys
 import tempfile
 import time
@@ -148,8 +149,9 @@ class FastaiWork:
 
 
 def stored_bytes(cache: Any) -> int:
-    assert repr(cache).endswith("not full)"), cache
-    return int(repr(cache).split()[-4].replace(",", ""))
+    found = re.search(r"([\d,]+) bytes, not full", repr(cache))
+    assert found, cache
+    return int(found[1].replace(",", ""))
 
 
 def read_every_page(batch: Any) -> None:

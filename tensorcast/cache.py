@@ -18,28 +18,30 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from ._base.foreign import ARROW_DATASET, package_of
 from ._base.randomness import random_state_kept
-from ._cache.items import summary
+from ._batch.kinds import SCALARS
+from ._cache.encoding import copy_of
+from ._cache.notes import Notes
 from ._cache.options import Options, PathLike
-from ._cache.versions import Served
-from ._pipelines.fetching import DatasetCache, is_only_stacked
+from ._fetching.cache import Cache, Caller, Served, details, summary
+from ._hooks.deferring import waiting_twin
 from .errors import TensorcastError
 
 # %% ../nbs/api/03_cache.ipynb #7db736e0
 class CachedDataset(Served, Dataset[Any]):
-    "The items of `dataset`, each fetched once and then read from a cache that all workers share."
+    "The items of `dataset`, with its files decoded once into a cache that all workers share."
 
     _checked = 0  # How many results of `transform` have been looked at
 
     def __init__(
         self,
-        dataset: Any,  # A map-style dataset. The random steps of its `Compose` run on each fetch
+        dataset: Any,  # A map-style dataset
         transform: Callable[[Any], Any] | None = None,  # Gets a copy of the whole item each time
         *,
         max_bytes: float | None = None,  # By default, half the free disk or memory
-        name: str | None = None,  # Ranks of a job on one machine share the cache of this name
-        folder: PathLike | None = None,  # Keep the items here for later runs
-        version: str | int | None = None,  # You vouch that the items are the same while this is
-        exact: bool = True,  # `False` resizes images three times as fast, with other rounding
+        name: str | None = None,  # Ranks on one machine share this name's bound and items
+        folder: PathLike | None = None,  # Keep the cache here for later runs
+        version: str | int | None = None,  # Keep whole items. You change this whenever they change
+        exact: bool = True,  # `False` lets a step differ by rounding where that is faster
     ) -> None:
         if transform is not None and not callable(transform):
             raise TensorcastError(
@@ -52,7 +54,7 @@ class CachedDataset(Served, Dataset[Any]):
         self.dataset = dataset
 
     def clear(self) -> None:
-        "Empty the cache, so that every item is fetched again."
+        "Empty the cache, for every dataset that shares it."
         self._cache.clear()
 
     def __len__(self) -> int:
@@ -61,18 +63,18 @@ class CachedDataset(Served, Dataset[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str) and ARROW_DATASET.covers(type(self.dataset)):
             return self.dataset[index]  # A column, and not an item
-        return self._cache.batch([index], self.transform and self._transformed, False)[0]
+        return self._cache.one_by_one([index], self.transform and self._transformed)[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         if type(self).__getitem__ is not CachedDataset.__getitem__:
             return [self[index] for index in indices]
-        finish = self.transform and self._transformed
-        stacked = not finish and type(self) is CachedDataset and is_only_stacked(self)
-        items: list[Any] = self._cache.batch(indices, finish, stacked=stacked)
+        asked = self if type(self) is CachedDataset else None  # A subclass may keep the items
+        items: list[Any] = self._cache.batch(indices, self.transform and self._transformed, asked)
         return items
 
     def _transformed(self, item: Any) -> Any:
         transform: Any = self.transform
+        item = _own_copy(item)
         if self._checked > 3 or package_of(type(transform)) not in ("torchvision", "timm"):
             return transform(item)
         result = _checking_labels(transform, item, self._cache.notes)
@@ -98,13 +100,11 @@ class CachedDataset(Served, Dataset[Any]):
         if name == "dataset":
             if isinstance(value, IterableDataset | str) or not hasattr(value, "__getitem__"):
                 raise TensorcastError(
-                    f"only a map-style dataset can be cached, since items are stored by index, "
-                    f"and a {type(value).__name__} is not one. Give it `__getitem__` and `__len__`."
+                    f"`dataset` must be a map-style dataset, and a {type(value).__name__} is not "
+                    "one. For an iterable dataset, give its loader to `speed_up`."
                 )
-            options = _options_of(self)
-            self._cache = DatasetCache(
-                value, options.make_folder(), options.label, options.exact, True
-            )
+            caller = Caller('`CachedDataset(dataset, version="v1")`', is_asked=True)
+            self._cache = Cache(value, _options_of(self), caller)
         dataset = vars(self).get("dataset")
         ours = name in (*_OURS, *vars(self)) or hasattr(type(self), name)
         # A subclass's new attributes are its own, unless `worker_init_fn` sets them.
@@ -133,7 +133,8 @@ class CachedDataset(Served, Dataset[Any]):
             self.dataset = state["dataset"]
 
     def __repr__(self) -> str:
-        return f"CachedDataset({type(self.dataset).__name__}, {summary([self._cache])})"
+        title = f"CachedDataset({type(self.dataset).__name__}, {summary([self._cache])})"
+        return "\n  ".join([title, *details([self._cache])])
 
 # %% ../nbs/api/03_cache.ipynb #033e1238
 _OURS = ("dataset", "transform", "_cache")
@@ -143,6 +144,17 @@ def _options_of(cached: CachedDataset) -> Options:
     "The pickles of release 0.2.0 have only the first two."
     stored = {key: vars(cached)[f"_{key}"] for key in Options._fields if f"_{key}" in vars(cached)}
     return Options(**stored)
+
+# %% ../nbs/api/03_cache.ipynb #a77b2418
+def _own_copy(item: Any) -> Any:
+    "The dataset may hold its item, and `transform` may work in place."
+    cls = type(item)
+    if cls in SCALARS:
+        return item
+    if cls is tuple and len(item) == len({*map(id, item)}):
+        return tuple(map(_own_copy, item))
+    twin = waiting_twin(item)
+    return copy_of(item) if twin is None else twin
 
 # %% ../nbs/api/03_cache.ipynb #aca9912d
 def _rewrapped(cached: CachedDataset, result: Any) -> Any:
@@ -167,7 +179,7 @@ _WHOLE_ITEM = """`transform` gets the whole item, and this one {}. For a pipelin
 alone, leave it in the dataset, and write `CachedDataset(dataset)` or `speed_up(loader)`."""
 
 
-def _checking_labels(transform: Any, item: Any, notes: Any) -> Any:
+def _checking_labels(transform: Any, item: Any, notes: Notes) -> Any:
     "`transform(item)`, for one of torchvision's or timm's."
     fields = [*item.values()] if isinstance(item, Mapping) else item
     if not isinstance(fields, list | tuple) or len(fields) < 2:
@@ -185,5 +197,5 @@ def _checking_labels(transform: Any, item: Any, notes: Any) -> Any:
     after = [*result.values()] if isinstance(result, Mapping) else result
     for old, new in zip(fields, after if isinstance(after, list | tuple) else (), strict=False):
         if getattr(old, "ndim", 2) < 2 and getattr(new, "ndim", 0) > 1:
-            notes.leave("labels", _WHOLE_ITEM.format("has turned a label into an image"))
+            notes.warn("labels", _WHOLE_ITEM.format("has turned a label into an image"))
     return result

@@ -7,6 +7,8 @@ __all__ = ['CacheItems', 'CastToTensor']
 
 # %% ../nbs/api/21_fastai.ipynb #a5938d8e
 import inspect
+import os
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
@@ -14,14 +16,13 @@ from torch import nn
 from ._base.arguments import DeviceLike
 from ._batch.outline import Node, outline
 from ._batch.walk import Path, extend
-from ._cache.folders import Folder
-from ._cache.items import summary
 from ._cache.options import Options, PathLike
 from ._convert.hooks import BEFORE, Steps, settled
 from ._convert.second_move import stop_second_move
+from ._fetching.cache import Cache, details, summary
+from ._fetching.fastai import LoaderCache, check_loader, steps_of
 from ._frameworks.fastai import DistributedView
 from ._frameworks.views import layers, view_of
-from ._pipelines.fastai import CachedPipeline, check_loader, steps_of
 from .errors import TensorcastError, locate, warn
 from .transfer import Transfer, as_transfer
 
@@ -39,15 +40,15 @@ except ModuleNotFoundError as error:
 
 # %% ../nbs/api/21_fastai.ipynb #1bd171a8
 class CacheItems(Callback):  # type: ignore[misc]
-    "Cache the items of a Learner's loaders, as far as the first step that is random."
+    "Decode the files of a Learner's loaders once, and crop and resize them by compiled kernels."
 
     def __init__(
         self,
         max_bytes: float | None = None,  # For all loaders. By default, half the free disk or memory
         *,
-        folder: PathLike | None = None,  # Keep the items here for later runs
-        version: str | int | None = None,  # You vouch that the items are the same while this is
-        exact: bool = True,  # `False` resizes images three times as fast, with other rounding
+        folder: PathLike | None = None,  # Keep the cache here for later runs
+        version: str | int | None = None,  # Keep whole items. You change this whenever they change
+        exact: bool = True,  # `False` lets a step differ by rounding where that is faster
     ) -> None:
         options = Options.checked(max_bytes, None, folder, version, exact)
         self.max_bytes, self._caches = options.max_bytes, _Caches(options)
@@ -72,13 +73,14 @@ class CacheItems(Callback):  # type: ignore[misc]
         self.__dict__["_caches"] = _Caches(Options(**options))
 
     def __repr__(self) -> str:
-        return f"CacheItems({summary(self._caches.in_use())})"
+        caches = self._caches.in_use()
+        return "\n  ".join([f"CacheItems({summary(caches)})", *(details(caches) if caches else ())])
 
     def clear(self) -> None:
-        "Empty the caches of the Learner's loaders, so that every item is fetched again."
+        "Empty the cache of the Learner's loaders."
         loaders = self._loaders() if self.learn is not None else []
         for loader in loaders:
-            self._caches.pipeline(loader, loaders)
+            self._caches.of(loader, loaders)
         for each in self._caches.in_use():
             each.clear()
 
@@ -91,14 +93,10 @@ class CacheItems(Callback):  # type: ignore[misc]
 
     def all_batches(self) -> None:
         "Run that loop. Only while it runs does the loader read from the cache."
-        learn, loader = self.learn, layers(self.learn.dl)[-1].loader
-        if pipeline := self.run and self._caches.pipeline(loader, self._loaders()):
-            pipeline.loader, loader.create_batches = loader, pipeline.create_batches
-        try:
-            type(learn).all_batches(learn)
-        finally:
-            if pipeline:
-                del loader.create_batches
+        loader = layers(self.learn.dl)[-1].loader
+        cache = self.run and self._caches.of(loader, self._loaders())
+        with cache.serving(loader) if cache else nullcontext():
+            type(self.learn).all_batches(self.learn)
 
 # %% ../nbs/api/21_fastai.ipynb #852d7780
 def _is_temporary() -> bool:
@@ -272,36 +270,38 @@ def _identity(loader: Any) -> tuple[int, ...]:
 
 # %% ../nbs/api/21_fastai.ipynb #cee5ea40
 class _Caches:
-    "A pipeline for each loader and split."
+    "A cache for each loader and split, all within one bound."
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.folder: Folder | None = None
-        self.pipelines: dict[tuple[Any, Any], CachedPipeline] = {}
+        self.by_loader: dict[tuple[Any, Any], LoaderCache] = {}
         self.said: set[type] = set()
+        self.whose = os.urandom(8).hex()
 
-    def in_use(self) -> list[Any]:
-        return [*self.pipelines.values()]
+    def in_use(self) -> list[Cache]:
+        return [each.cache for each in self.by_loader.values()]
 
-    def pipeline(self, loader: Any, loaders: list[Any]) -> CachedPipeline | None:
-        wanted, options = {*map(_identity, loaders)}, self.options
-        self.pipelines = {key: each for key, each in self.pipelines.items() if key[0] in wanted}
+    def _new(self, loader: Any) -> LoaderCache:
+        is_apart = self.options.max_bytes or self.options.version is not None
+        whose = "CacheItems" if num_distrib() else self.whose
+        made = LoaderCache(loader, self.options, whose if is_apart else None)
+        for other in self.in_use():  # Each warning is given once for all
+            made.cache.notes.said = other.notes.said
+        return made
+
+    def of(self, loader: Any, loaders: list[Any]) -> LoaderCache | None:
+        wanted = {*map(_identity, loaders)}
         if _identity(loader) not in wanted:  # A test loader is used once
             return None
         key = _identity(loader), getattr(getattr(loader, "dataset", None), "split_idx", None)
         try:
             check_loader(loader)
-            if key not in self.pipelines:
-                name = "CacheItems" if num_distrib() else None
-                self.folder = self.folder or options._replace(name=name).make_folder()
-                self.pipelines[key] = CachedPipeline(
-                    loader, key[1], self.folder, options.label, options.exact
-                )
-                first = next(iter(self.pipelines.values()))
-                self.pipelines[key].notes.said = first.notes.said  # Each kind is said once for all
+            if key not in self.by_loader:
+                self.by_loader[key] = self._new(loader)
         except TensorcastError as error:
             if type(loader) not in self.said:
                 self.said.add(type(loader))
                 warn(f"CacheItems leaves this {type(loader).__name__} alone: {error}")
             return None
-        return self.pipelines[key]
+        self.by_loader = {key: each for key, each in self.by_loader.items() if key[0] in wanted}
+        return self.by_loader[key]

@@ -14,13 +14,15 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from ._base.arguments import as_positive
-from ._cache.digests import Digest
+from ._cache.holdings import holdings
 from ._diagnosis.remedies import Measured, Remedy, as_given, path_of, remedies_for, tried
 from ._diagnosis.timing import Run, forks_workers
 from ._diagnosis.trials import in_child
+from ._fetching.cache import Served
 from ._frameworks.fastai import FastaiView
 from ._frameworks.loaders import TorchView
 from ._frameworks.views import producer
+from ._images.arrays import load_kernels
 from .errors import TensorcastError
 from .summary import show_bytes
 
@@ -28,7 +30,7 @@ from .summary import show_bytes
 def diagnose_loader(
     loader: Any,  # torch's or fastai's DataLoader, or a `DeviceLoader` or timm's `PrefetchLoader`
     *,
-    seconds: float = 10.0,  # How long to spend. It takes longer only to get two batches
+    seconds: float = 10.0,  # How long to spend. Two batches, and loading the kernels, may take longer
 ) -> "LoaderDiagnosis":
     "Time `loader`, and report where a batch's time goes and what would help."
     return examine_loader(loader, as_positive("seconds", seconds, or_zero=True))[0]
@@ -114,6 +116,10 @@ def show_findings(findings: list[Finding]) -> list[str]:
         line for x in findings for line in ("", fill(x.message), *[f"  Fix: {x.fix}"] * bool(x.fix))
     ]
 
+# %% ../nbs/api/04_loader_diagnosis.ipynb #9201c3fb
+def _own(dataset: Any) -> Any:
+    return dataset._cache.dataset if isinstance(dataset, Served) else dataset
+
 # %% ../nbs/api/04_loader_diagnosis.ipynb #b7b6faa3
 def _check(loader: Any) -> None:
     view = producer(loader)
@@ -124,7 +130,9 @@ def _check(loader: Any) -> None:
         )
     is_stream = view.is_stream if isinstance(view, TorchView) else not view.loader.indexed
     shared = {"multiprocessing.queues", "multiprocessing.connection", "socket"}
-    if is_stream and shared & Digest(view.loader.dataset, {}, set()).handles:
+    if is_stream and any(
+        type(each).__module__ in shared for each in holdings(_own(view.loader.dataset))
+    ):
         raise TensorcastError(
             f"this {type(view.loader.dataset).__name__} reads from another process, and only once, "
             "so timing would use it up. Have its `__iter__` open the source anew each time."
@@ -151,6 +159,8 @@ def _steps(given: Measured, caches: bool) -> tuple[tuple[str, float, str], ...]:
 def _about_size(measured: Measured) -> str:
     if measured.nbytes == float("inf"):
         return "There is no room for any item."
+    if not measured.nbytes:
+        return "The cache grows with the stream, up to its bound."
     size = f"The cache takes {show_bytes(int(measured.nbytes))} for the whole dataset"
     if measured.fitting == 1:
         return f"{size}, which fits."
@@ -177,11 +187,14 @@ def _add_outcome(report: LoaderDiagnosis, remedy: Remedy, given: Measured, found
     kind, message, gain = remedy.kind, remedy.message, _gain(given.run, found.run)
     if kind == "cache" and (given.cached or not found.cached):  # The line adds no cache
         kind = "pool" if given.run.workers else "fuse"
-    elif kind == "cache":
+    elif kind == "version" and not (found.is_whole and found.cached):
+        return
+    elif kind in ("cache", "version"):
         message += f" {_about_size(found)} It gains from the second epoch on."
-        if not gain and found.fitting < 1:
+        if kind == "cache" and not gain and found.fitting < 1:
             _add(report, "full", f"A cache would not help. {_about_size(found)}")
-    if gain > (1.1 * report.gains.get("cache", 1) if kind == "resize" else 0):
+    without_version = max(report.gains.get(each, 1) for each in ("cache", "pool", "fuse"))
+    if gain > (1.5 * without_version if kind == "version" else 0):
         _add(report, kind, message, remedy.line, gain)
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #d2b48bc8
@@ -241,6 +254,10 @@ def examine_loader(
     grace = (10 if forks_workers(loader) else 120) + seconds / 2  # Other workers import torch
     if (given := in_child(trial, max(seconds / 2, 1), grace)) is None:
         raise TensorcastError(_NO_BATCHES)
+    if given.found.wants_kernels and seconds:  # Here, so that every trial inherits them
+        end -= monotonic()
+        load_kernels()
+        end += monotonic()
     run, names = given.run, ["fetching", "collating", "handing over"]
     if isinstance(producer(loader), FastaiView):
         names.append("batch transforms")

@@ -7,28 +7,26 @@ __all__ = ['L', 'speed_up', 'FastDataset']
 
 # %% ../nbs/api/00_speed.ipynb #8844a062
 from collections.abc import Iterator, Sequence
-from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar, cast
 
-from torch import Tensor
 from torch.utils.data import (
+    ChainDataset,
     ConcatDataset,
+    IterableDataset,
+    IterDataPipe,
     Subset,
-    TensorDataset,
     default_collate,
     default_convert,
 )
 
-from ._base.foreign import is_array
-from ._cache.items import summary
 from ._cache.options import Options, PathLike
-from ._cache.versions import Served, length_of
+from ._fetching.cache import Caller, Served
+from ._fetching.stand_ins import FetchingIterator, StandIn
 from ._frameworks.accelerate import AccelerateView
 from ._frameworks.fastai import FastaiView, LoadersView
 from ._frameworks.loaders import TorchView
 from ._frameworks.views import layers
 from ._loading.spawning import notebook_context
-from ._pipelines.fetching import DatasetCache, is_only_stacked
 from ._pool.sending import Pooling
 from .errors import TensorcastError, warn
 from .pooling import PooledCollate
@@ -40,10 +38,10 @@ L = TypeVar("L")
 def speed_up(
     loader: L,  # A torch DataLoader, or a subclass. It and its dataset are left as they are
     *,
-    exact: bool = True,  # `False` resizes images three times as fast, with other rounding
+    exact: bool = True,  # `False` lets a step differ by rounding where that is faster
     max_bytes: float | None = None,  # For the cache. By default, half the free disk or memory
     folder: PathLike | None = None,  # Keep the cache here for later runs
-    version: str | int | None = None,  # You vouch that the items are the same while this is
+    version: str | int | None = None,  # Keep whole items. You change this whenever they change
 ) -> L:
     "A loader of the same class that gives the same batches sooner."
     options = Options.checked(max_bytes, None, folder, version, exact)
@@ -83,13 +81,29 @@ def _leaves(dataset: Any) -> list[Any]:
         return [leaf for each in dataset.datasets for leaf in _leaves(each)]
     return _leaves(dataset.dataset) if type(dataset) is Subset else [dataset]
 
+# %% ../nbs/api/00_speed.ipynb #ac7c4373
+def _stand_in_for(dataset: Any, options: Options) -> StandIn | None:
+    "`None` if the dataset is to stay."
+    if isinstance(dataset, StandIn):
+        earlier = dataset._cache.options
+        if options == Options(exact=options.exact):  # It says nothing of the cache
+            options = earlier._replace(exact=options.exact)
+        return None if options == earlier else _stand_in_for(dataset._cache.dataset, options)
+    if isinstance(dataset, IterDataPipe):  # torch shards one by walking its graph
+        return None
+    if isinstance(dataset, IterableDataset):
+        cls = SizedStream if hasattr(type(dataset), "__len__") else FastStream
+        return cls(dataset, options._asdict())
+    if any(isinstance(leaf, Served) for leaf in _leaves(dataset)):
+        return None
+    return FastDataset(dataset, options._asdict())
+
 # %% ../nbs/api/00_speed.ipynb #f84279ae
 def _changes(view: TorchView, options: Options) -> dict[str, Any]:
-    changes, dataset, collate = dict[str, Any](), view.dataset, view.collate
-    if type(dataset) is FastDataset and options not in (dataset._options, Options()):
-        dataset = dataset._cache.dataset
-    if not (view.is_stream or any(isinstance(leaf, Served) for leaf in _leaves(dataset))):
-        changes["dataset"] = FastDataset(dataset, options._asdict())
+    changes: dict[str, Any] = {}
+    collate = view.collate
+    if (stand_in := _stand_in_for(view.dataset, options)) is not None:
+        changes["dataset"] = stand_in
     if view.workers():
         # A method of the loader has to become the new loader's, so it is not wrapped.
         if not (isinstance(collate, Pooling) or getattr(collate, "__self__", 0) is view.loader):
@@ -101,92 +115,58 @@ def _changes(view: TorchView, options: Options) -> dict[str, Any]:
     return changes
 
 # %% ../nbs/api/00_speed.ipynb #f4d64d95
-class FastDataset(Served):
+class FastDataset(StandIn):
     "The dataset of a loader from `speed_up`. It passes for your dataset."
 
-    __slots__ = ("__weakref__", "_options")
-    _options: Options
+    __slots__ = ()
 
     def __init__(
         self,
         dataset: Any,  # Yours
         options: dict[str, Any],  # Those of `speed_up`
     ) -> None:
-        given = Options(**options)
-        named = given._replace(
-            name=f"{type(dataset).__name__} {length_of(dataset)} {given.max_bytes}"
-        )
-        folder = named.make_folder(strict=given.folder is not None)
-        cache = DatasetCache(dataset, folder, given.label, given.exact, strict=False)
-        in_memory = (TensorDataset, Tensor, list, tuple, range)
-        if all(type(leaf) in in_memory or is_array(leaf) for leaf in _leaves(dataset)):
-            cache.stop("the items are in memory already.", aloud=False)
-        self.__setstate__((cache, options))
-
-    def __setstate__(self, state: tuple[DatasetCache, dict[str, Any]]) -> None:
-        object.__setattr__(self, "_cache", state[0])
-        object.__setattr__(self, "_options", Options(**state[1]))
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        if get_spawning_popen() is None:
-            return FastDataset, (self._cache.dataset, self._options._asdict())
-        return object.__new__, (FastDataset,), (self._cache, self._options._asdict())
+        line = '`speed_up(loader, version="v1")`'
+        super().__init__(dataset, Options(**options), Caller(line, is_asked=False))
 
     def __len__(self) -> int:
         return len(self._cache.dataset)
 
     def __getitem__(self, index: Any) -> Any:
         cache = self._cache
-        if cache.is_idle or (type(index) is not int and not hasattr(index, "__index__")):
+        if isinstance(index, str | list | slice) and cache.whole:  # It is not one item
             return cache.dataset[index]
-        return cache.batch([index], together=False)[0]
+        return cache.one_by_one([index])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
-        cache, dataset = self._cache, self._cache.dataset
-        if not cache.is_idle:
-            return cache.batch(indices, stacked=is_only_stacked(self))
-        return dataset.__getitems__(indices) if cache.batched else [dataset[i] for i in indices]
+        return self._cache.batch(indices, asked=self)
 
     def __iter__(self) -> Iterator[Any]:
         dataset = self._cache.dataset
-        return (
-            iter(dataset)
-            if hasattr(dataset, "__iter__")
-            else map(self.__getitem__, range(len(self)))
-        )
+        if hasattr(dataset, "__iter__"):
+            return iter(dataset)
+        return map(self.__getitem__, range(len(self)))
 
     def __add__(self, other: Any) -> ConcatDataset[Any]:
         return ConcatDataset([cast(Any, self), other])
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        cls = type(getattr(getattr(self, "_cache", None), "dataset", None))
-        return (
-            cls if cls.__dictoffset__ and not issubclass(cls, Tensor | list | dict) else FastDataset
-        )
+# %% ../nbs/api/00_speed.ipynb #2044b9c1
+class FastStream(StandIn):
+    "The same for an iterable dataset. It has no index, and so no whole items."
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_cache", "_options") or (name.startswith("__") and name != "__dict__"):
-            raise AttributeError(name)
-        return getattr(self._cache.dataset, name)
+    __slots__ = ()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._cache.dataset, name, value)
+    def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
+        super().__init__(dataset, Options(**options), Caller(None, is_asked=False))
 
-    def __delattr__(self, name: str) -> None:
-        delattr(self._cache.dataset, name)
+    def __iter__(self) -> Iterator[Any]:
+        return FetchingIterator(self._cache, iter(self._cache.dataset))
 
-    def __repr__(self) -> str:
-        cache = self._cache
-        usage = summary([cache])
-        lines = [f"cache: off, since {cache.off}" if cache.off else f"cache: on, {usage}"]
-        lines += [f"steps: {each}" for each in cache.describe()] or [
-            "steps: no pipeline is run in parts"
-        ]
-        lines += ["resizing: by torch, so not exact"] * (not cache.exact)
-        lines += [
-            f"note: {text[1:]}"
-            for kind in ("by hand", "worker")
-            if (text := cache.notes.read(kind))
-        ]
-        return "\n  ".join([f"{type(cache.dataset).__name__}, sped up", *lines])
+    def __add__(self, other: Any) -> ChainDataset:
+        return ChainDataset([cast(Any, self), other])
+
+# %% ../nbs/api/00_speed.ipynb #ed29a071
+class SizedStream(FastStream):
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        return len(self._cache.dataset)

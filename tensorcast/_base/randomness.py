@@ -100,24 +100,3 @@ class Generators:
     def states(self) -> list[Any]:
         "They compare quickly. Those of `own` come first."
         return [read() for read in self.readers]
-
-    def advance(self) -> None:
-        "Draw one number from each."
-        for each in self.all:
-            if isinstance(each, torch.Generator):
-                torch.rand(1, generator=each, device=each.device)
-            else:
-                each.random()
-
-    def restore(self, states: list[Any]) -> None:
-        for generator, read, state in zip(self.all, self.readers, states, strict=True):
-            if read() == state:
-                continue
-            if isinstance(generator, torch.Generator):
-                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-            elif isinstance(generator, random.Random):
-                generator.setstate(state)
-            elif hasattr(generator, "set_state"):
-                generator.set_state(pickle.loads(state))
-            else:
-                generator.bit_generator.state = pickle.loads(state)

@@ -6,18 +6,18 @@
 __all__ = ['Function', 'subclasses_off', 'call_plainly', 'as_subclass', 'use_count', 'IS_PARAMETER', 'IS_BUFFER', 'TORCH_MARKS',
            'slice_storage', 'ITERATOR', 'PROGRESS', 'pin_as_stock', 'multiply_all', 'copy_all', 'GROWTH_TRACKER',
            'private', 'serves', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock', 'kept_iterator',
-           'watch_iterator', 'running_fetcher', 'starting_workers', 'between_epochs', 'collating_for',
-           'has_lost_a_worker', 'stop_workers', 'worker_error', 'stack_first_with', 'add_collate_rule',
-           'has_collate_rule', 'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs',
-           'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of',
-           'norms_of', 'is_joining']
+           'watch_iterator', 'starting_workers', 'between_epochs', 'collating_for', 'has_lost_a_worker', 'stop_workers',
+           'worker_error', 'stack_first_with', 'forward_hooks', 'operator_calling', 'has_collate_rule',
+           'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs', 'uncompiled',
+           'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of', 'norms_of',
+           'is_joining']
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ea5e1a67
 import importlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from operator import attrgetter
 from types import CodeType
@@ -153,32 +153,18 @@ def watch_iterator(loader: Any) -> Callable[[], bool]:
     kept = weakref.ref(loader._iterator)
     return lambda: loader._iterator is None or loader._iterator is not kept()
 
-# %% ../../nbs/internals/base/00_torch_private.ipynb #92247c25
-def running_fetcher() -> Any:
-    "The fetcher that is calling the dataset, if a loader is."
-    frame: Any = sys._getframe(1)
-    for _ in range(30):
-        if frame is None or frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
-            break
-        frame = frame.f_back
-    else:
-        return None
-    while frame and frame.f_code.co_name.startswith("<"):  # A comprehension, before Python 3.12
-        frame = frame.f_back
-    return frame and frame.f_locals.get("self")
-
 # %% ../../nbs/internals/base/00_torch_private.ipynb #771d994f
-def starting_workers() -> tuple[Any, Any]:
-    "The iterator that is starting a worker, and its dataset. Both are `None` for another process."
+def starting_workers() -> Any:
+    "The iterator that is starting a worker. It is `None` for another process."
     frame: Any = sys._getframe(1)
     while frame:
         is_loader = frame.f_globals.get("__name__", "").endswith("dataloader")
         if is_loader and frame.f_code.co_name == "__init__":
             iterator = frame.f_locals.get("self")
             if hasattr(iterator, "_index_queues"):
-                return iterator, iterator._dataset
+                return iterator
         frame = frame.f_back
-    return None, None
+    return None
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #cc1c4a40
 def between_epochs(iterator: Any, call: Callable[[], None]) -> None:
@@ -253,10 +239,25 @@ def stack_first_with(stack: Callable[[Any], Tensor | None]) -> None:
     if table.get(Tensor) is stock:  # MONAI imports the rule by its name
         table[Tensor] = vars(collation)["collate_tensor_fn"] = collate
 
-# %% ../../nbs/internals/base/00_torch_private.ipynb #d469d6da
-@serves("`speed_up`")
-def add_collate_rule(cls: type, stack: Callable[..., Any]) -> None:
-    torch.utils.data._utils.collate.default_collate_fn_map[cls] = stack
+# %% ../../nbs/internals/base/00_torch_private.ipynb #acb3db7b
+def forward_hooks(steps: Sequence[object]) -> list[dict[int, Any]]:
+    "The tables of the hooks that run around these steps, where they are modules."
+    shared = nn.modules.module
+    tables = [shared._global_forward_hooks, shared._global_forward_pre_hooks]
+    for step in steps:
+        if isinstance(step, nn.Module):
+            tables += step._forward_hooks, step._forward_pre_hooks
+    return tables
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #e8674834
+def operator_calling(operator: Any, function: Callable[..., Any]) -> Any:
+    "An operator that Python runs as `function`, and that torch's compilers take for `operator`."
+    cls = torch._ops.OpOverloadPacket
+    if type(operator) is not cls:
+        return None
+    result = object.__new__(type(cls.__name__, (cls,), {"__call__": staticmethod(function)}))
+    vars(result).update(vars(operator))
+    return result
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #958ee938
 @serves("`collate`")

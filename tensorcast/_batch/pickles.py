@@ -51,7 +51,7 @@ class TensorPickler(pickle.Pickler):
         return _reduce_tensor(value) if isinstance(value, Tensor) else NotImplemented
 
     @classmethod
-    def dumps(cls, value: Any, head: bytes = b"") -> bytes:
-        (file := io.BytesIO()).write(head)
+    def dumps(cls, value: Any) -> bytes:
+        file = io.BytesIO()
         cls(file, 5).dump(value)
         return file.getvalue()

@@ -38,14 +38,9 @@ class Options(NamedTuple):
         bound = None if max_bytes is None else as_positive("max_bytes", max_bytes)
         return cls(bound, name, folder, version, as_flag("exact", exact))
 
-    @property
-    def label(self) -> str | None:
-        "What the user's version is known by."
-        return None if self.version is None else repr((str(self.version), self.name))
-
-    def make_folder(self, strict: bool = True) -> Folder:
+    def make_folder(self, whose: str, strict: bool) -> Folder:
         "With `strict`, a folder that is not private or cannot be made is an error."
-        folder = Folder(self.name, self.max_bytes, Path(self.folder) if self.folder else None)
+        folder = Folder(whose, self.max_bytes, Path(self.folder) if self.folder else None)
         if strict and folder.refusal:
             raise folder.refusal
         return folder

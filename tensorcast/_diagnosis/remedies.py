@@ -12,11 +12,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._cache.options import Options
-from .._cache.versions import Served, length_of
 from .steps import Probe, probe
 from .timing import Run, Setup, run, setup_of, warmed
+from .._fetching.cache import Cache, Served
+from .._fetching.fastai import LoaderCache, check_loader
+from .._fetching.items import length_of
 from .._frameworks.views import layers, producer
-from .._pipelines.fastai import CachedPipeline, check_loader
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #4551a600
@@ -26,21 +27,26 @@ class Measured(NamedTuple):
     nbytes: float = 0  # What it will take for the whole dataset
     fitting: float = 1  # The share of that for which there is room
     is_large: bool = False  # An item takes over a megabyte
+    is_whole: bool = False  # It keeps whole items
     found: Probe = Probe()
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #36000bfa
-def _cache_in(dataset: Any) -> Any:
+def _cache_in(dataset: Any) -> Cache | None:
     while not isinstance(dataset, Served) and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
     return dataset._cache if isinstance(dataset, Served) else None
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #976ecdc0
-def _with_cache_items(setup: Setup, options: Options) -> Any:
+def _with_cache_items(setup: Setup, options: Options) -> Cache:
     check_loader(loader := setup.dataset.loader)
-    split = getattr(loader.dataset, "split_idx", None)
-    cache = CachedPipeline(loader, split, options.make_folder(False), options.label, options.exact)
-    loader.do_item = lambda index: next(iter(cache.finished([index])), None)
-    return cache
+    served = LoaderCache(loader, options, None)
+
+    def do_item(index: Any) -> Any:
+        with served.cache.fetching(1):
+            return served.do_item(index)
+
+    loader.do_item = do_item
+    return served.cache
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #0ece5924
 def _measure(setup: Setup, seconds: float, cache_items: Options | None) -> tuple[Setup, Measured]:
@@ -50,16 +56,25 @@ def _measure(setup: Setup, seconds: float, cache_items: Options | None) -> tuple
             cache = _with_cache_items(setup, cache_items)
         except TensorcastError:  # The callback would leave this loader alone
             cache = None
-    if cache is None or setup.indices is None:
+    if cache is None:
         return setup, Measured(run(setup, seconds))
     setup, first = warmed(setup, seconds / 2)
-    later, (count, nbytes, full) = run(setup, seconds / 2), cache.usage()
-    if not (count or full):
+    try:
+        later = run(setup, seconds / 2)
+    except TensorcastError:  # A stream that has only one epoch
+        return setup, Measured(first)
+    count, nbytes = cache.store.usage()
+    full = bool(cache.notes.read("full"))
+    if not (full or (count and cache.notes.read("remembered"))):
         return setup, Measured(later)
     needed = nbytes / count * length_of(cache.dataset) if count else float("inf")
-    fitting = min(1, (nbytes + cache.folder.room(1 << 60) * (not full)) / needed)
+    room = 0 if full else max(cache.store.folder.room(), 0)
+    fitting = min(1, (nbytes + room) / (needed or 1))
     each = later.each if full else fitting * later.each + (1 - fitting) * first.each
-    return setup, Measured(later._replace(each=each), True, needed, fitting, nbytes > 1e6 * count)
+    is_large = nbytes > 1e6 * count
+    return setup, Measured(
+        later._replace(each=each), True, needed, fitting, is_large, bool(cache.whole)
+    )
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #b5897365
 def as_given(loader: Any, seconds: float, cache_items: Any, with_batch: bool) -> Iterator[Measured]:
@@ -88,7 +103,8 @@ def tried(loader: Any, remedy: Remedy, seconds: float, cache_items: Any) -> Iter
     yield measured._replace(run=measured.run._replace(batch=None))
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #0829be6f
-_ROUNDING = "Resizing with torch's kernel changes the pixels by rounding, and nothing else."
+_VOUCHED = """Whole items are kept, and your own code is skipped. Use it only if the items are the same in every \
+epoch, and change the version whenever they change."""
 _DRAWS = "Random draws then come from other seeds."
 
 
@@ -99,20 +115,21 @@ def path_of(loader: Any) -> str:
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #75152311
 def remedies_for(loader: Any, given: Measured) -> Iterator[Remedy]:
     view: Any = producer(loader)
-    fastai, workers, path = hasattr(view.loader, "fake_l"), given.run.workers, path_of(loader)
-    resizes = any("Resize" in name and role != "cached" for name, _, role in given.found.steps)
-    same = "The batches stay the same."
+    fastai = hasattr(view.loader, "fake_l")
+    workers = given.run.workers
+    path = path_of(loader)
     if fastai:
         line = "from tensorcast.fastai import CacheItems; learn.add_cb(CacheItems({}))"
-        choices = [Remedy("cache", same, line.format(""), Options())] * (not given.cached)
-        choices += [
-            Remedy("resize", _ROUNDING, line.format("exact=False"), Options(exact=False))
-        ] * resizes
+        plain = Remedy("cache", "The batches stay the same.", line.format(""), Options())
+        vouched = Remedy("version", _VOUCHED, line.format('version="v1"'), Options(version="v1"))
     else:
         line = "from tensorcast import speed_up; loader = speed_up(loader{})"
-        choices = [Remedy("cache", same, line.format(""))]
-        choices += [Remedy("resize", _ROUNDING, line.format(", exact=False"))] * resizes
-    yield from choices
+        plain = Remedy("cache", "The batches stay the same.", line.format(""))
+        vouched = Remedy("version", _VOUCHED, line.format(', version="v1"'))
+    if not (fastai and given.cached):
+        yield plain
+    if given.found.is_fixed and not given.is_whole:
+        yield vouched
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     count = min(cores or 1, max(8, 2 * workers), given.run.length or 8)
     is_stream = not view.loader.indexed if fastai else view.is_stream

@@ -5,101 +5,164 @@
 # %% auto #0
 __all__ = ['Probe', 'probe']
 
-# %% ../../nbs/internals/diagnosis/97_steps.ipynb #a0825f3f
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+# %% ../../nbs/internals/diagnosis/97_steps.ipynb #64e0a7f1
+import copy
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from .._base.foreign import is_image
 from .._base.randomness import Generators
-from .._cache.digests import Digest
-from .._cache.versions import Served
+from .._cache.holdings import generators_of
+from .._cache.options import Options
 from .timing import Setup
-from .._pipelines.cutting import Pipeline, name_of
-from .._pipelines.fastai import AfterItem, steps_of
-from .._pipelines.libraries import pipeline_for
-from .._pipelines.recording import Recorder, shadow_of
+from .._fetching.cache import Cache, Caller, Served
+from .._fetching.fastai import steps_of
 
-# %% ../../nbs/internals/diagnosis/97_steps.ipynb #1c9f23c3
-class _Timed:
-    "Stands in a recorder for a pipeline, and times each of its steps."
+# %% ../../nbs/internals/diagnosis/97_steps.ipynb #070e57b6
+class _Clock:
+    "The time of each step that no other step calls."
 
-    is_handled = property(lambda self: False, lambda self, value: None)
+    def __init__(self, generators: Generators) -> None:
+        self.generators = generators
+        self.seconds: dict[tuple[int, str], float] = defaultdict(float)  # By its place and name
+        self.random: set[tuple[int, str]] = set()
+        self.is_running = False
 
-    def __init__(self, pipeline: Pipeline, generators: Generators) -> None:
-        self.pipeline, self.original, self.generators = pipeline, pipeline.original, generators
-        self.seconds: dict[int, float] = Counter()  # type: ignore[assignment]
-        self.random: set[int] = set()
+    def run(self, steps: Sequence[Any], value: Any, apply: Callable[[int, Any], Any]) -> Any:
+        "`apply(place, value)` runs one step."
+        for image in filter(is_image, value if type(value) is tuple else [value]):
+            image.load()  # Decoding is not the first step's work
+        self.is_running = True
+        try:
+            for place, step in enumerate(steps):
+                label = place, str(getattr(step, "__name__", type(step).__name__))
+                states = self.generators.states()
+                began = perf_counter()
+                value = apply(place, value)
+                self.seconds[label] += perf_counter() - began
+                if self.generators.states() != states:
+                    self.random.add(label)
+        finally:
+            self.is_running = False
+        return value
 
-    def tail(self, start: int, args: Any, kwargs: dict[str, Any]) -> Any:
-        pipeline, result = self.pipeline, args[0] if args else kwargs
-        if not pipeline.takes(args, kwargs):
-            return self.original(*args, **kwargs)
-        for image in filter(is_image, args):  # Decoding is not the first step's work
-            image.load()
-        for number, step in enumerate(pipeline.given):
-            states, began = self.generators.states(), perf_counter()
-            result = pipeline.run([step], args, kwargs)
-            self.seconds[number] += perf_counter() - began
-            self.random |= {number} if self.generators.states() != states else set()
-            args, kwargs = pipeline.as_arguments(result, args)
-        return result
+# %% ../../nbs/internals/diagnosis/97_steps.ipynb #9a4d6b00
+def _torchvisions(clock: _Clock, stock: Any, compose: Any, *inputs: Any) -> Any:
+    steps = compose.transforms
+    if len(inputs) == 1:
+        return clock.run(steps, inputs[0], lambda place, value: steps[place](value))
+    return clock.run(steps, inputs, lambda place, value: steps[place](*value))
 
-    def steps(self, batches: float) -> list[tuple[str, float, str]]:
-        pipeline, found = self.pipeline, []
-        for number, seconds in self.seconds.items():
-            cached = number < min(pipeline.leading, *self.random, len(pipeline.given))
-            role = "cached" if cached else "fused" if number in pipeline.fused else ""
-            role = role or "random" * (number in self.random)
-            found.append((name_of(pipeline.given[number]), seconds / batches, role))
-        return found
+# %% ../../nbs/internals/diagnosis/97_steps.ipynb #40873a7b
+def _albumentations(clock: _Clock, stock: Any, compose: Any, **data: Any) -> Any:
+    def apply(place: int, value: dict[str, Any]) -> Any:
+        part = copy.copy(compose)
+        part.transforms = compose.transforms[place : place + 1]
+        return stock(part, **value)
+
+    return clock.run(compose.transforms, data, apply)
+
+# %% ../../nbs/internals/diagnosis/97_steps.ipynb #b571de4a
+def _monais(clock: _Clock, stock: Any, compose: Any, data: Any) -> Any:
+    return clock.run(compose.transforms, data, lambda place, x: stock(compose, x, place, place + 1))
+
+# %% ../../nbs/internals/diagnosis/97_steps.ipynb #bcc9702a
+_COMPOSES = [
+    ("torchvision.transforms.transforms", "__call__", _torchvisions),
+    ("torchvision.transforms.v2._container", "forward", _torchvisions),
+    ("albumentations.core.composition", "__call__", _albumentations),
+    ("monai.transforms.compose", "__call__", _monais),
+]
+
+
+@contextmanager
+def _timing_steps(clock: _Clock) -> Iterator[None]:
+    def timed(in_steps: Any, stock: Any) -> Any:
+        def call(*arguments: Any, **options: Any) -> Any:
+            run = stock if clock.is_running else partial(in_steps, clock, stock)
+            return run(*arguments, **options)
+
+        return call
+
+    with ExitStack() as stack:
+        for module, name, in_steps in _COMPOSES:
+            if cls := getattr(sys.modules.get(module), "Compose", None):
+                stack.callback(setattr, cls, name, stock := getattr(cls, name))
+                setattr(cls, name, timed(in_steps, stock))
+        yield
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #f5fb5c7e
 class Probe(NamedTuple):
     steps: Sequence[tuple[str, float, str]] = ()  # Each has a name, seconds for a batch, and a role
     reading: float = 0.0
     own_draws: bool = False  # The dataset draws from generators that torch does not seed
+    is_fixed: bool = False  # It draws from none
+    wants_kernels: bool = False
+
+# %% ../../nbs/internals/diagnosis/97_steps.ipynb #ee7c5762
+def _role(name: str, is_random: bool, is_first: bool, facts: dict[str, str]) -> str:
+    "`facts` are those of a cache's `repr`, by topic."
+    resizes = "Resize" in name and "Pillow" in facts["remembered"]
+    if name in facts["remembered"].replace(",", "").split():
+        return "cached"
+    if resizes and is_first and not is_random and "resized" in facts["remembered"]:
+        return "cached"
+    if resizes or name in facts["fused"].replace(",", "").split():
+        return "fused"
+    return "random" if is_random else ""
+
+# %% ../../nbs/internals/diagnosis/97_steps.ipynb #c5c9d617
+def _facts(dataset: Any, fetch: Callable[[], Any]) -> dict[str, str]:
+    cache = Cache(dataset, Options(), Caller(None, is_asked=False), whose="probe")
+    with suppress(Exception), cache.fetching(1):
+        fetch()
+    return {
+        topic: " ".join(cache.notes.read(topic)) for topic in ("remembered", "fused", "kernels")
+    }
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #56beb13f
 def probe(setup: Setup, seconds: float) -> Probe:
     "A dataset that works only in a worker shows no steps."
-    served = isinstance(setup.dataset, Served)
-    dataset = setup.dataset._cache.dataset if served else setup.dataset
-    if setup.indices is None:
-        return Probe(own_draws=bool(Generators(Digest(dataset, {}, set()).generators).own))
+    dataset = setup.dataset._cache.dataset if isinstance(setup.dataset, Served) else setup.dataset
     fastai = getattr(dataset, "loader", None) if setup.after else None
-    owner = [fastai.dataset, fastai.after_item] if fastai is not None else dataset
-    generators, timed = Generators(Digest(owner, {}, set()).generators), dict[int, _Timed]()
-
-    def recorder_for(original: Any) -> Recorder:
-        made = (
-            AfterItem(steps_of(fastai), True, fastai.after_item.split_idx)
-            if fastai is not None
-            else pipeline_for(original, True)
-        )
-        return Recorder(timed.setdefault(id(original), _Timed(made, generators)), 0, id)
-
+    generators = generators_of(dataset if fastai is None else [fastai.dataset, steps_of(fastai)])
+    if setup.indices is None:
+        facts = _facts(dataset, lambda: next(iter(dataset)))
+        return Probe(own_draws=bool(generators.own), wants_kernels=bool(facts["kernels"]))
     indices = [*chain(*setup.indices)] if setup.batch_size else setup.indices
-    before, count = generators.states(), 0
-    fetch: Callable[[Any], Any]
-    with suppress(Exception):
-        if fastai is not None and hasattr(fastai.after_item, "fs"):
-            after_item = recorder_for(None)
-            fetch = lambda index: after_item(fastai.create_item(index))  # noqa: E731
-        else:
-            fetch = shadow_of(dataset, recorder_for).__getitem__
-        fetch(indices[0])  # It imports, and fills caches
-        for each in timed.values():
-            each.seconds.clear()
+    clock = _Clock(generators)
+
+    def fetch(index: Any) -> Any:
+        if not (steps := steps_of(fastai)):
+            return dataset[index]
+        split_idx = fastai.after_item.split_idx  # type: ignore[union-attr]
+        item = fastai.create_item(index)  # type: ignore[union-attr]
+        return clock.run(steps, item, lambda place, x: steps[place](x, split_idx=split_idx))
+
+    before = generators.states()
+    facts = _facts(dataset, lambda: dataset[indices[0]])  # It also imports, and fills caches
+    with suppress(Exception), _timing_steps(clock):
+        count = 0
         began = perf_counter()
         while count < 500 and (not count or perf_counter() < began + seconds):
-            fetch(indices[(count := count + 1) % len(indices)])
-        total, batches = perf_counter() - began, count * len(setup.indices) / len(indices)
-        steps = [step for each in timed.values() for step in each.steps(batches)]
+            count += 1
+            fetch(indices[count % len(indices)])
+        total = perf_counter() - began
+        batches = count * len(setup.indices) / len(indices)
+        steps = [
+            (name, x / batches, _role(name, (place, name) in clock.random, place == 0, facts))
+            for (place, name), x in clock.seconds.items()
+        ]
+        reading = max(total - sum(clock.seconds.values()), 0) / batches
         own = len(generators.own)
-        reading = max(total / batches - sum(step[1] for step in steps), 0)
-        return Probe(steps, reading, generators.states()[:own] != before[:own])
+        after = generators.states()
+        return Probe(
+            steps, reading, after[:own] != before[:own], after == before, bool(facts["kernels"])
+        )
     return Probe(own_draws=bool(generators.own))

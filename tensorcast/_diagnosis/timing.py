@@ -41,6 +41,7 @@ class Setup:
     length: int | None = None  # Batches in an epoch
     pooled: bool = False
     after: Callable[[Any], Any] | None = None  # What the main process does to each batch
+    most: int = 101  # Batches in one run
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #bf156a4c
 def _from_torch(view: TorchView, wrapped: bool) -> Setup:
@@ -152,7 +153,7 @@ def run(setup: Setup, seconds: float) -> Run:
                 example = batch
             rows.append((max(began - asked, 0), ended - began, sending, now - received))
             asked = received if setup.workers else now  # A worker is asked as its batch is taken
-            late = now > times[0] + seconds or len(rows) > 100
+            late = now > times[0] + seconds or len(rows) >= setup.most
             if late and len(rows) > 1 and (len(rows) - 1) % turn == 0:
                 break
     except RuntimeError:
@@ -176,4 +177,6 @@ def warmed(setup: Setup, seconds: float) -> tuple[Setup, Run]:
     "Those batches, and the run that first fetched them."
     few = setup.indices and setup.indices[:32]
     first = run(replace(setup, indices=few), seconds)
-    return replace(setup, indices=few and few[: first.batches]), first
+    if few is None:  # A stream starts again
+        return replace(setup, most=first.batches), first
+    return replace(setup, indices=few[: first.batches]), first

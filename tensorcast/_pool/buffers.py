@@ -64,6 +64,7 @@ class _AnonymousFile:
 
 # %% ../../nbs/internals/pool/46_buffers.ipynb #8f85ec72
 ANONYMOUS = sys.platform == "linux"
+_POPULATE_WRITE = 23
 HEADER = 64  # Bytes before the data, which keep it aligned. The first holds the buffer's state
 
 
@@ -80,7 +81,11 @@ def new_memory(capacity: int) -> tuple[torch.UntypedStorage, Any]:
             f"a worker could not get shared memory for its batch: {error}. Raise that limit, or "
             "lower `num_workers` or `prefetch_factor`."
         ) from error
-    return _mapped(file.descriptor), file
+    storage = _mapped(file.descriptor)
+    # One call maps all pages in half the time of their faults. Linux before 5.14 refuses it.
+    span = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+    ctypes.CDLL(None).madvise(*span, _POPULATE_WRITE)
+    return storage, file
 
 # %% ../../nbs/internals/pool/46_buffers.ipynb #df5a6d8e
 @lru_cache(maxsize=256)  # ctypes needs a class for each length, and making one is slow

@@ -69,6 +69,7 @@ class Pool:
     "The buffers of one worker. Each batch is made under `lock`, from `begin` to `send`."
 
     epoch = last_samples = None
+    rows: Any = None  # The `Rows` that the dataset has filled for this batch
     waiting = False  # Whether a batch has waited for the consumer in this pause
 
     def __init__(self) -> None:
@@ -85,7 +86,13 @@ class Pool:
             self.epoch, self.pauses = epoch, [0.0, 0.0]
         elif pause > self.pauses[self.waiting]:
             self.pauses[self.waiting] = pause
-        self.batches, self.batch_bytes, self.idle, self.lent = self.batches + 1, 0, [], {}
+        self.batches += 1
+        self.batch_bytes = 0
+        self.find_idle()
+
+    def find_idle(self) -> None:
+        self.idle = []
+        self.lent = {}
         for buffer in list(self.buffers.values()):
             idle = buffer.is_idle()
             if buffer.state.value == RETIRED or (idle and buffer.used < self.batches - 64):
@@ -158,6 +165,8 @@ def _stack(tensors: Sequence[Tensor]) -> Tensor | None:
     first, pool = tensors[0], active_pool.get()
     if pool is None or not (type(first) is Tensor or is_decorated(first)) or not is_dense(first):
         return None
+    if pool.rows and (block := pool.rows.stacked(tensors)) is not None:
+        return block  # type: ignore[no-any-return]
     out = pool.empty((len(tensors), *first.shape), first.dtype)
     return torch.stack(list(tensors), out=out if type(first) is Tensor else first.new(out))
 

@@ -103,6 +103,12 @@ class Pooling:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_wrap"}
 
+    def _only_stacks(self) -> bool:
+        inner = self.collate_fn
+        return (
+            inner._only_stacks() if isinstance(inner, Pooling) else inner in (None, default_collate)
+        )
+
     def __call__(self, samples: Any) -> Any:
         is_torchs = self.collate_fn is None or self.collate_fn is default_collate
         if is_torchs and not self._key and type(samples) is list and {*map(type, samples)} == {str}:
@@ -116,11 +122,17 @@ class Pooling:
         pool = pool_of(os.getpid())
         with pool.lock:
             pool.begin(fetcher)  # A persistent worker makes a new fetcher for each epoch
+            rows = pool.rows
+            if rows and not (rows.dataset is fetcher.dataset and self._only_stacks()):
+                pool.rows = rows = None
             token = active_pool.set(pool)
             try:
                 batch = collate(samples)
             finally:
                 active_pool.reset(token)
+                pool.rows = None
+            if rows:
+                rows.hand_over(samples)
             if self._key is None and _is_text(batch):
                 return batch
             # If all samples were freed at once, malloc would give their pages back to the system,
