@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 
-.PHONY: demo test test-slow test-all test-python coverage check bench gpu-check export outputs docs lab
+.PHONY: demo test test-slow test-all test-python test-oldest coverage check bench gpu-check export outputs docs lab
 
 # The demo needs less than development does, so it has its own, quicker set-up.
 $(VENV)/.demo: settings.ini setup.py
@@ -15,7 +15,7 @@ $(VENV)/.dev: $(VENV)/.demo
 	touch $@
 
 demo: $(VENV)/.demo
-	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/tutorials/00_slow_loader.ipynb
+	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/tutorials/00_slow_loader.ipynb $(START)
 
 PYTEST := pytest --numprocesses 2 --dist loadgroup
 test: $(VENV)/.dev
@@ -33,7 +33,8 @@ VERSION ?= 3.14
 TORCH ?= 2.14.1
 OTHER := .python-$(VERSION)-$(TORCH)
 CORE_TESTS := typed conversion transfer lifetimes properties packing loader sending streams \
-	stored stored_second stored_third torch_names cache cache_changes cache_folders speed
+	stored stored_second stored_third stored_fourth torch_names cache cache_version cache_folders speed \
+	hooks kernels
 $(OTHER)/.ready: settings.ini
 	micromamba create --quiet --yes --prefix ./$(OTHER) -c conda-forge python=$(VERSION) pip
 	$(OTHER)/bin/pip install --quiet --editable ".[core-tests]" torch==$(TORCH)
@@ -41,6 +42,17 @@ $(OTHER)/.ready: settings.ini
 
 test-python: $(OTHER)/.ready
 	OMP_NUM_THREADS=1 $(OTHER)/bin/$(PYTEST) $(CORE_TESTS:%=tests/test_%.py) $(ARGS)
+
+# The oldest releases that settings.ini allows, and the first Pillow whose images can wait. They go
+# in front of the environment's own.
+OLDEST := lmdb==1.7.0 numba==0.61.0 xxhash==3.0.0 pillow==11.0.0
+.oldest/.ready: settings.ini $(VENV)/.dev
+	$(BIN)/pip install --quiet --upgrade --target .oldest $(OLDEST)
+	touch $@
+
+test-oldest: .oldest/.ready
+	PYTHONPATH=$(CURDIR)/.oldest OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow" \
+		$(addprefix tests/test_,cache_folders.py hooks.py kernels.py speed.py) $(ARGS)
 
 coverage: $(VENV)/.dev
 	$(MAKE) test-all ARGS=--cov

@@ -5,7 +5,6 @@ records nothing.
 """
 
 import gc
-import os
 import re
 import sys
 import tempfile
@@ -15,51 +14,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
-from PIL import Image
-from sklearn.datasets import load_digits, load_sample_images
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+from benchmarks.recipes import write_photographs
 from benchmarks.timing import Setup, compare
 from tensorcast import CachedDataset, PooledCollate, named_tensors
 from tensorcast._cache.encoding import encode
+from tensorcast._images.arrays import load_kernels
 
 Epoch = Callable[[Callable[[Any], Any]], None]  # Gives each batch of one epoch to a function
 Row = dict[str, Any]
-BATCH, ROUNDS, FIRST_EPOCH = 32, 3, 0.7
+BATCH, ROUNDS, FIRST_EPOCH = 32, 3, 0.9
 LIST = "a Python list"
-
-
-def write_photographs(folder: Path, count: int) -> None:
-    "JPEGs of about 470 × 365, cut from scikit-learn's two photographs."
-    generator, photographs = np.random.default_rng(0), load_sample_images().images
-    for index in range(count):
-        width, height, left, top = generator.integers([440, 340, 0, 0], [500, 390, 140, 37])
-        pixels = photographs[index % 2][top : top + height, left : left + width]
-        (folder / str(index % 2)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(folder / f"{index % 2}/{index}.jpg", quality=90)
-
-
-def write_digits(folder: Path, count: int) -> None:
-    "Colour PNGs of 32 px, from scikit-learn's digits."
-    digits = load_digits()
-    for index in range(count):
-        pixels, label = digits.images[index % 1797], digits.target[index % 1797]
-        image = Image.fromarray((pixels * 15).astype(np.uint8)).resize((32, 32)).convert("RGB")
-        (folder / str(label)).mkdir(parents=True, exist_ok=True)
-        image.save(folder / f"{label}/{index}.png")
 
 
 class Listed(Dataset[Any]):
     "The peer, which fills a list before training, as MONAI's `CacheDataset` does."
 
-    def __init__(self, items: list[Any], transform: Any = None, split_idx: Any = None) -> None:
-        self.items, self.transform, self.split_idx = items, transform, split_idx
+    def __init__(self, items: list[Any], transform: Any = None) -> None:
+        self.items = items
+        self.transform = transform
 
     def __len__(self) -> int:
         return len(self.items)
@@ -79,7 +58,8 @@ def through(loader: Any) -> Epoch:
 class TorchWork:
     "Each of its three methods builds one contender. `nbytes` gets the size of what that holds."
 
-    ours = "CachedDataset and PooledCollate"
+    ours = "CachedDataset(version=...)"
+    version: int | None = 1
 
     def __init__(self, folder: Path, fixed: list[Any], random: list[Any]) -> None:
         self.whole = ImageFolder(folder, v2.Compose(fixed + random))
@@ -98,51 +78,52 @@ class TorchWork:
         return through(self.loader(Listed(items, self.transform)))
 
     def cached(self) -> Epoch:
-        dataset = CachedDataset(self.fixed, self.transform)
+        dataset = CachedDataset(self.fixed, self.transform, version=self.version)
         self.nbytes = lambda: stored_bytes(dataset)
         return through(self.loader(dataset, collate_fn=PooledCollate()))
 
 
 class FastaiWork:
-    ours = "CacheItems"
+    "Without the batch transforms, which a GPU would run, unless `augments`."
 
-    def __init__(self, folder: Path, training: bool, method: str | None) -> None:
+    listed = None
+
+    def __init__(
+        self, folder: Path, training: bool, step: Any, augments: bool = False, **options: Any
+    ) -> None:
         from fastai.vision import all as vision
 
-        steps = {
-            "crop": {"item_tfms": vision.Resize(224), "batch_tfms": vision.aug_transforms()},
-            "squish": {"item_tfms": vision.Resize(224, "squish")},
-            None: {},
-        }[method]
-        dls = vision.ImageDataLoaders.from_folder(
-            folder, valid_pct=0.5 if training else 0.95, seed=0, bs=BATCH, num_workers=1, **steps
+        self.dls = vision.ImageDataLoaders.from_folder(
+            folder,
+            valid_pct=0.05 if training else 0.95,
+            seed=0,
+            bs=BATCH,
+            num_workers=1,
+            item_tfms=step and getattr(vision, step[0])(*step[1:]),
+            batch_tfms=vision.aug_transforms() if augments else None,
         )
-        self.dls, self.loader = dls, dls[0 if training else 1]
-        self.random = training and method == "crop"
+        self.loader = self.dls[0 if training else 1]
+        if not augments:
+            self.loader.after_batch = vision.Pipeline()
         self.count = self.loader.n
+        self.options = options
+        self.ours = f"CacheItems({'version=...' if options else ''})"
 
     def stock(self) -> Epoch:
         return through(self.loader)
-
-    def listed(self) -> Epoch:
-        loader = self.loader
-        loader.before_iter()
-        fetch = loader.create_item if self.random else loader.do_item
-        items = [fetch(index) for index in range(loader.n)]
-        self.nbytes = lambda: sum(len(encode(item)) for item in items)
-        rest = loader.after_item if self.random else None
-        return through(loader.new(Listed(items, None, loader.split_idx), after_item=rest))
 
     def cached(self) -> Epoch:
         from fastai.learner import Learner
 
         from tensorcast.fastai import CacheItems
 
-        learn = Learner(self.dls, nn.Linear(1, 1), cbs=(callback := CacheItems()))
+        callback = CacheItems(max_bytes=1e10, **self.options)  # A bound gives a cache of its own
+        learn = Learner(self.dls, nn.Linear(1, 1), cbs=callback)
         self.nbytes = lambda: stored_bytes(callback)
 
         def epoch(consume: Callable[[Any], Any]) -> None:
-            learn.dl, learn.one_batch = self.loader, lambda index, batch: consume(batch)
+            learn.dl = self.loader
+            learn.one_batch = lambda index, batch: consume(batch)
             callback.all_batches()
 
         return epoch
@@ -182,7 +163,10 @@ def watched(epoch: Epoch) -> dict[str, float]:
 def measure(setup: Setup, name: str, work: Any, speed: float) -> Iterator[Row]:
     "Times are for one item. `first_batch` counts from before the contender is built."
     epochs, notes = {}, {}
-    for each, build in {"stock": work.stock, "tensorcast": work.cached, LIST: work.listed}.items():
+    builders = {"stock": work.stock, "tensorcast": work.cached, LIST: work.listed}
+    for each, build in builders.items():
+        if build is None:
+            continue
         work.nbytes, start = int, time.perf_counter()
         epoch = build()
         built = time.perf_counter() - start
@@ -198,23 +182,22 @@ def measure(setup: Setup, name: str, work: Any, speed: float) -> Iterator[Row]:
     times = {each: [s / work.count for s in seconds] for each, seconds in times.items()}
     first = {"tensorcast": times.pop("first epoch"), "stock": times["stock"]}
     yield compare(name, times, against="stock", at_most=1 / speed, ours=work.ours, **notes)
-    yield compare(f"{name}, against a list", times, against=LIST, at_most=1, ours=work.ours)
+    if LIST in times:
+        yield compare(f"{name}, against a list", times, against=LIST, at_most=1, ours=work.ours)
     yield compare(f"{name}, first epoch", first, at_most=1 / FIRST_EPOCH, ours=work.ours)
 
 
 def ten_times(setup: Setup, folder: Path, fixed: list[Any]) -> Iterator[Row]:
-    "The larger folder has ten links to each file."
-    larger = folder.with_name("ten times")
-    for file in folder.glob("*/*"):
-        (larger / file.parent.name).mkdir(parents=True, exist_ok=True)
-        for copy in range(10):
-            os.link(file, larger / file.parent.name / f"{copy}-{file.name}")
-    works = {"tensorcast": TorchWork(larger, fixed, []), "a tenth": TorchWork(folder, fixed, [])}
+    larger = write_photographs(folder.with_name("ten times"), setup.pick(3200, 40))
+    smaller = write_photographs(folder.with_name("a tenth"), setup.pick(320, 4))
+    works = {"tensorcast": TorchWork(larger, fixed, []), "a tenth": TorchWork(smaller, fixed, [])}
+    for work in works.values():
+        work.version = None
     epochs = {each: work.cached() for each, work in works.items()}
     times = setup.in_turns({each: partial(e, read_every_page) for each, e in epochs.items()}, 5)
     times = {each: [s / works[each].count for s in seconds] for each, seconds in times.items()}
     notes = {each: watched(epochs[each]) | {"held": work.nbytes()} for each, work in works.items()}
-    yield compare("ten times the items", times, at_most=1.1, ours=TorchWork.ours, **notes)
+    yield compare("ten times the items", times, at_most=1.1, ours="CachedDataset", **notes)
 
 
 def whole_fit(setup: Setup, folder: Path) -> Iterator[Row]:
@@ -237,39 +220,49 @@ def whole_fit(setup: Setup, folder: Path) -> Iterator[Row]:
     def fit(cached: bool) -> None:
         convs = [vision.ConvLayer(a, b, stride=2) for a, b in [(3, 16), (16, 32), (32, 64)]]
         model = nn.Sequential(*convs, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2))
-        learn = vision.Learner(dls, model, cbs=CacheItems() if cached else None)
+        learn = vision.Learner(dls, model, cbs=CacheItems(max_bytes=1e10) if cached else None)
         with learn.no_bar(), learn.no_logging():
             learn.fit(setup.pick(5, 1))
 
     times = setup.in_turns({"tensorcast": partial(fit, True), "stock": partial(fit, False)}, ROUNDS)
-    yield compare("fastai, a whole fit of a small model", times, ours=FastaiWork.ours)
+    yield compare("fastai, a whole fit of a small model", times, ours="CacheItems()")
 
 
 def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
     centre, to_tensor = [v2.Resize(256), v2.CenterCrop(224)], [v2.PILToTensor()]
     floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.45] * 3, [0.22] * 3)]
     flip = [v2.RandomHorizontalFlip(), *to_tensor, *floats]
+    load_kernels()  # A job pays for that once, and `keeping` times it
     with tempfile.TemporaryDirectory() as root:
         jpegs, pngs = Path(root, "jpeg"), Path(root, "png")
         write_photographs(jpegs, setup.pick(768, 40))
-        write_digits(pngs, setup.pick(3594, 40))
+        write_photographs(pngs, setup.pick(3594, 40), (32, 32), "png")
 
         def row(speed: float, work: Any, *args: Any) -> Any:
             return lambda name: measure(setup, name, work(*args), speed)
 
         rows = {
             "JPEG validation, uint8": row(9, TorchWork, jpegs, centre + to_tensor, []),
-            "JPEG validation, float": row(4.5, TorchWork, jpegs, centre + to_tensor + floats, []),
             "JPEG training, RandomResizedCrop": row(
                 1.6, TorchWork, jpegs, [], [v2.RandomResizedCrop(224), *flip]
             ),
             "PNG validation": row(4.5, TorchWork, pngs, to_tensor + floats, []),
-            "PNG training": row(1.6, TorchWork, pngs, [], [v2.RandomCrop(32, 4), *flip]),
             "ten times the items": lambda _: ten_times(setup, jpegs, centre + to_tensor),
-            "fastai, JPEG training": row(1.2, FastaiWork, jpegs, True, "crop"),
-            "fastai, JPEG validation": row(2, FastaiWork, jpegs, False, "crop"),
-            "fastai, squished training": row(2.3, FastaiWork, jpegs, True, "squish"),
-            "fastai, PNG training": row(2, FastaiWork, pngs, True, None),
+            "fastai, RandomResizedCrop(224)": row(
+                1.7, FastaiWork, jpegs, True, ("RandomResizedCrop", 224)
+            ),
+            "fastai, Resize(224), validation": row(2.2, FastaiWork, jpegs, False, ("Resize", 224)),
+            "fastai, Resize(224), squished": row(
+                2.3, FastaiWork, jpegs, True, ("Resize", 224, "squish")
+            ),
+            "fastai, Resize(460)": row(1.4, FastaiWork, jpegs, True, ("Resize", 460)),
+            "fastai, Resize(224), aug_transforms": row(
+                1, FastaiWork, jpegs, True, ("Resize", 224), True
+            ),
+            "fastai, 32 px PNGs": row(2.1, FastaiWork, pngs, True, None),
+            "fastai, 32 px PNGs, kept whole": row(
+                2.1, partial(FastaiWork, version=1), pngs, True, None
+            ),
             "fastai, a whole fit": lambda _: whole_fit(setup, jpegs),
         }
         for name, results in rows.items():

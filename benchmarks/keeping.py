@@ -1,54 +1,58 @@
-"""What it costs to follow a dataset, and what a second job gains from `folder=`.
+"""What a job pays once, and what a second job gains from `folder=`.
 
 Each job is a new process, and is timed from before it makes its loader to its epoch's end.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
-from torchvision import transforms
+from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-from benchmarks.caching import BATCH, Row, read_every_page, write_photographs
-from benchmarks.speeding import classic
+from benchmarks.caching import BATCH, Row, read_every_page
+from benchmarks.recipes import classic, validation, write_photographs
 from benchmarks.timing import Setup, compare, drain
-from tensorcast import CachedDataset, speed_up
+from tensorcast import speed_up
 
 OURS = "speed_up(loader, folder=...)"
+FIRST = "speed_up(loader)"
 
 
-class Holding(Dataset[Any]):
-    def __init__(self, samples: Any) -> None:
-        self.samples = samples
+def starting(setup: Setup, files: Path) -> Row:
+    "From the start of an epoch to its first batch."
+    dataset = ImageFolder(files, classic(*validation()))
+    dataset.samples *= setup.pick(1_300_000, 9) // len(dataset)
+    stock = DataLoader(dataset, BATCH, shuffle=True, num_workers=1)
+    loaders = {"speed_up(loader)": speed_up(stock), "stock": stock}
+    waits = {name: partial(lambda each: next(iter(each)), x) for name, x in loaders.items()}
+    times = setup.in_turns(waits, 5)
+    return compare("1.3 million files, the first batch", times, "speed_up(loader)", at_most=1)
 
-    def __len__(self) -> int:
-        return len(self.samples)
 
-    def __getitem__(self, index: int) -> Any:
-        return self.samples[index]
+_LOADING = """
+import psutil, time, torchvision, tensorcast
+memory, began = psutil.Process().memory_info().rss, time.perf_counter()
+tensorcast._images.arrays.load_kernels()
+print(time.perf_counter() - began, psutil.Process().memory_info().rss - memory)
+"""
 
 
-def wrapping(setup: Setup, name: str, samples: list[Any], limit: float) -> Row:
-    "Making a cache and fetching its first batch, which takes the fingerprint."
-
-    def wrap() -> None:
-        next(iter(DataLoader(CachedDataset(Holding(samples)), collate_fn=list)))
-
-    times = setup.in_turns({"CachedDataset": wrap}, 5)
-    tracemalloc.start()
-    wrap()
-    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
-    times["the limit"] = [limit] * len(times["CachedDataset"])
-    return compare(name, times, "CachedDataset", at_most=1, peak=peak)
+def loading_kernels(setup: Setup, root: str) -> Row:
+    "In a new process. The first has to compile them."
+    environment = os.environ | {"NUMBA_CACHE_DIR": f"{root}/numba"}
+    command = [sys.executable, "-c", _LOADING]
+    runs = [subprocess.check_output(command, env=environment).split() for _ in range(4)]
+    compiling, *loading = (float(seconds) for seconds, _ in runs)
+    times = {"loading": loading, "compiling": [compiling] * len(loading)}
+    return compare("the kernels", times, "loading", memory=int(runs[-1][1]))
 
 
 def write_volumes(folder: Path, count: int) -> None:
@@ -77,12 +81,12 @@ def job(files: Path, contender: str) -> float:
             dataset = data.Dataset(items, pipeline)
         loader = data.DataLoader(dataset, 1, batch_size=2)
     else:
-        began, pipeline = (
-            time.perf_counter(),
-            classic(transforms.Resize(256), transforms.CenterCrop(224)),
-        )
+        began = time.perf_counter()
+        pipeline = classic(*validation())
         loader = DataLoader(ImageFolder(files, pipeline), BATCH, num_workers=1)
-    drain(speed_up(loader, folder=kept) if contender == OURS else loader, read_every_page)
+    if contender in (OURS, FIRST):
+        loader = speed_up(loader, folder=kept if contender == OURS else None)
+    drain(loader, read_every_page)
     return time.perf_counter() - began
 
 
@@ -96,15 +100,14 @@ def jobs(setup: Setup, files: Path, *contenders: str) -> dict[str, list[float]]:
 
 
 def run(setup: Setup) -> Iterator[Row]:
-    count = setup.pick(1_300_000, 9)
-    pairs = [(f"/data/train/n{i % 1000:08}/image_{i}.JPEG", i % 1000) for i in range(count)]
-    yield wrapping(setup, "1.3 million (path, label) pairs", pairs, 1.5)
-    blobs = [np.random.default_rng(i).bytes(100_000) for i in range(setup.pick(1000, 9))]
-    yield wrapping(setup, "100 MB of bytes", blobs, 0.5)
     with tempfile.TemporaryDirectory() as root:
-        write_photographs(jpegs := Path(root, "jpeg"), setup.pick(768, 8))
-        times = jobs(setup, jpegs, OURS, "stock")
+        yield loading_kernels(setup, root)
+        jpegs = write_photographs(Path(root, "jpeg"), setup.pick(768, 8))
+        yield starting(setup, jpegs)
+        times = jobs(setup, jpegs, OURS, FIRST, "stock")
+        first = {FIRST: times.pop(FIRST), "stock": times["stock"]}
         yield compare("JPEGs, resize and centre crop", times, OURS, at_most=1 / 4)
+        yield compare("JPEGs, resize and centre crop, a first job", first, FIRST, at_most=1 / 0.9)
         write_volumes(volumes := Path(root, "volumes"), setup.pick(24, 2))
         times = jobs(setup, volumes, OURS, "stock", "PersistentDataset")
         yield compare("MONAI volumes", times, OURS, "stock")

@@ -37,10 +37,12 @@ website:
           - {section: Frameworks, contents: internals/frameworks/*.ipynb}
           - {section: Pooling, contents: internals/pool/*.ipynb}
           - {section: Loading, contents: internals/loading/*.ipynb}
-          - {section: The cache, contents: internals/cache/*.ipynb}
+          - {section: Kernels, contents: internals/images/*.ipynb}
+          - {section: The store, contents: internals/cache/*.ipynb}
           - {section: Replicas, contents: internals/parallel/*.ipynb}
           - {section: Collecting, contents: internals/collect/*.ipynb}
           - {section: The step, contents: internals/amp/*.ipynb}
-          - {section: Pipelines, contents: internals/pipelines/*.ipynb}
+          - {section: Hooks, contents: internals/hooks/*.ipynb}
+          - {section: Fetching, contents: internals/fetching/*.ipynb}
           - {section: Diagnoses, contents: internals/diagnosis/*.ipynb}
           - internals/99_package.ipynb

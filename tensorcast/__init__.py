@@ -33,8 +33,8 @@ from .transfer import Transfer, to_device
 from .tree import map_tensors, named_tensors
 from .typed import TypedTensor
 
-# %% ../nbs/internals/99_package.ipynb #bac26c17
-__version__ = "0.3.0"
+# %% ../nbs/internals/99_package.ipynb #710b6470
+__version__ = "0.4.0"
 restore_old_names()
 _all_ = [
     TensorcastError,

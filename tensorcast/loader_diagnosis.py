@@ -30,7 +30,7 @@ from .summary import show_bytes
 def diagnose_loader(
     loader: Any,  # torch's or fastai's DataLoader, or a `DeviceLoader` or timm's `PrefetchLoader`
     *,
-    seconds: float = 10.0,  # How long to spend. Two batches, and loading the kernels, may take longer
+    seconds: float = 10.0,  # How long to spend. Two batches, and loading kernels, may take longer
 ) -> "LoaderDiagnosis":
     "Time `loader`, and report where a batch's time goes and what would help."
     return examine_loader(loader, as_positive("seconds", seconds, or_zero=True))[0]

@@ -141,7 +141,7 @@ class FastDataset(StandIn):
         return self._cache.batch(indices, asked=self)
 
     def __iter__(self) -> Iterator[Any]:
-        dataset = self._cache.dataset
+        dataset: Sequence[Any] = self._cache.dataset
         if hasattr(dataset, "__iter__"):
             return iter(dataset)
         return map(self.__getitem__, range(len(self)))

@@ -33,10 +33,13 @@ def temp(monkeypatch, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_warning(request):
-    "Only a test's own marks let one pass. Whether a tiny dataset is cheap depends on the load."
+    "Only a test's own marks let one pass. Whether `version=` is advised depends on the load."
     warnings.simplefilter("error", TensorcastWarning)
     marks = request.node.iter_markers("filterwarnings")
-    for text in [".*is cheaper than", *(mark.args[0].partition(":")[2] for mark in marks)]:
+    for text in [
+        ".*work that is not remembered",
+        *(mark.args[0].partition(":")[2] for mark in marks),
+    ]:
         warnings.filterwarnings("ignore", text, TensorcastWarning)
 
 
@@ -53,7 +56,7 @@ def said():
     with warnings.catch_warnings(record=True, action="always") as caught:
         yield texts
     ours = (str(each.message) for each in caught if each.category is TensorcastWarning)
-    texts += [text for text in ours if "is cheaper than" not in text]
+    texts += [text for text in ours if "work that is not remembered" not in text]
 
 
 def epoch(dataset, **options):
@@ -100,6 +103,14 @@ def fetches(log):
     return [*map(int, lines)]
 
 
+def whole(dataset, *transform, **options):
+    return CachedDataset(dataset, *transform, **{"version": 1} | options)
+
+
+def held(dataset):
+    return dataset._cache.store.usage().entries
+
+
 def picture(index):
     pixels = np.random.default_rng(index).integers(256, size=(6, 5, 3), dtype=np.uint8)
     return Image.fromarray(pixels), index % 2
@@ -136,7 +147,7 @@ def block(index):
 if __name__ == "__main__":  # A job, on one rank or several
     from launch import run_checks
 
-    dataset = CachedDataset(Made(200, block, sys.argv[1]), name="blocks")
+    dataset = CachedDataset(Made(200, block, sys.argv[1]), name="blocks", version=1)
 
     def two_epochs(rank):
         for epoch in range(2):

@@ -5,7 +5,6 @@ import dataclasses
 import errno
 import itertools
 import multiprocessing
-import os
 import pickle
 import random
 import re
@@ -23,13 +22,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from cached import Made, Scaled, epoch, fetches, log, no_warning, temp  # noqa: F401
+from cached import Made, Scaled, epoch, fetches, held, log, no_warning, temp, whole  # noqa: F401
 from launch import torchrun
 from PIL import Image, ImageDraw
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 from torchvision import tv_tensors
 
-from tensorcast import CachedDataset, DeviceLoader, TensorcastError, TensorcastWarning
+from tensorcast import CachedDataset, DeviceLoader, TensorcastError
 from tensorcast._cache import folders
 from tensorcast._cache.encoding import same_item
 
@@ -37,11 +36,11 @@ slow = pytest.mark.slow
 
 
 def caches(temp):
-    return list(temp.glob("tensorcast-cache-*/*"))
+    return list(temp.glob("tensorcast-cache-*/[do]*"))
 
 
 def from_the_cache(item):
-    dataset = CachedDataset([item] * 9)
+    dataset = whole([item] * 9)
     return [dataset.__getitems__(range(9)) for _ in range(2)][1]
 
 
@@ -55,7 +54,7 @@ def from_the_cache(item):
     ],
 )
 def test_training_is_the_same_bit_for_bit(workers, method, log):
-    dataset = CachedDataset(Made(60, data.picture, log), data.augment)
+    dataset = whole(Made(60, data.picture, log), data.augment)
     trained = data.train(dataset, num_workers=workers, multiprocessing_context=method)
     assert trained == data.train(Made(60, data.augmented_picture), num_workers=workers)
     assert set(fetched := fetches(log)) == set(range(60))
@@ -64,9 +63,7 @@ def test_training_is_the_same_bit_for_bit(workers, method, log):
 
 
 def test_persistent_workers_behind_a_device_loader():
-    loader = DataLoader(
-        CachedDataset(Made(21, data.block)), 8, num_workers=1, persistent_workers=True
-    )
+    loader = DataLoader(whole(Made(21, data.block)), 8, num_workers=1, persistent_workers=True)
     loader = DeviceLoader(loader, "cpu")
     for _ in range(2):
         assert torch.cat([batch[:, 0] for batch in loader]).tolist() == list(range(21))
@@ -164,29 +161,22 @@ def test_items_are_compared_by_their_values():
 
 
 def test_a_row_is_stored_without_its_table():
-    dataset = CachedDataset(
-        TensorDataset(tv_tensors.Image(torch.rand(200, 3, 8, 8))), max_bytes=2e6
-    )
+    dataset = whole(TensorDataset(tv_tensors.Image(torch.rand(200, 3, 8, 8))), max_bytes=2e6)
     epoch(dataset)
     assert "200 items" in repr(dataset)
 
 
-def test_the_transform_may_work_in_place():
+@pytest.mark.parametrize("version", [None, 1])
+def test_the_transform_may_work_in_place(version):
     def spoil(item):
         item[0].add_(1), item[1].fill(7), ImageDraw.Draw(item[2]).point((0, 0), (9, 9, 9))
         item[2].load()[1, 0] = item[2].getpixel((1, 0))[0] + 1, 0, 0
         return item[0].item(), item[2].getpixel((1, 0))
 
     original = torch.zeros(1), np.zeros(2), Image.new("RGB", (2, 1))
-    dataset = CachedDataset([original] * 9, spoil)
+    dataset = CachedDataset([original] * 9, spoil, version=version)
     assert epoch(dataset) + epoch(dataset) + [dataset[0]] == [(1, (1, 0, 0))] * 19
     assert not original[0].any() and not original[1].any() and not original[2].getbbox()  # noqa: PT018
-
-
-def test_a_dataset_may_reuse_its_buffer():
-    dataset = CachedDataset(Made(9, torch.zeros(1).fill_))
-    with pytest.warns(TensorcastWarning, match="changes `dataset.make`"):
-        assert epoch(dataset) == epoch(dataset) == list(range(9))
 
 
 def holding(generator, draw):
@@ -200,22 +190,16 @@ RANDOM = {
     "own torch": lambda: holding(torch.Generator(), lambda g: torch.rand(1, generator=g)),
     "own NumPy": lambda: holding(np.random.default_rng(0), lambda g: g.random()),
     "own Python": lambda: holding(random.Random(0), lambda g: g.random()),
-    "the system's": lambda: lambda index: os.urandom(8),
-    "a counter": lambda: (lambda counter: lambda index: next(counter))(itertools.count()),
 }
 
 
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", RANDOM)
-def test_a_random_dataset_is_refused(kind):
-    dataset = CachedDataset(Made(100, RANDOM[kind]()))
-    for _ in range(2):
-        with pytest.raises(TensorcastError, match="Move the random part into `transform`"):
-            epoch(dataset)
-
-
-def test_the_refusal_comes_through_a_worker():
-    with pytest.raises(TensorcastError, match="every fetch moves"):
-        epoch(CachedDataset(Made(9, RANDOM["torch"]())), num_workers=1)
+def test_random_items_are_not_kept_which_is_said_once(kind, workers):
+    dataset = whole(Made(40, RANDOM[kind]()))
+    with data.said() as said:
+        epoch(dataset, num_workers=workers), epoch(dataset, num_workers=workers)
+    assert (sum("every item is random" in each for each in said), held(dataset)) == (1, 0)
 
 
 OWN = random.Random()
@@ -241,37 +225,22 @@ def test_a_fetch_that_seeds_is_never_skipped(kind, workers):
         return [[*loader] for _ in range(3)]
 
     dataset = Made(60, lambda index: (index, SEEDS[kind](index)))
-    with pytest.warns(TensorcastWarning, match="seeds a random generator"):
-        assert run(CachedDataset(dataset)) == run(dataset)
-
-
-def test_a_seed_that_changes_nothing_at_first_is_found_by_the_first_hit():
-    dataset = CachedDataset(Made(20, lambda index: (index, np.random.seed(0))))
-    np.random.seed(0)
-    epoch(dataset)
-    first = np.random.rand()
-    with pytest.warns(TensorcastWarning, match="seeds a random generator"):
-        epoch(dataset)
-    assert np.random.rand() == first
+    assert run(CachedDataset(dataset)) == run(dataset)
 
 
 def test_a_generator_that_is_made_for_each_item_is_not_random():
     dataset = Made(20, lambda index: np.random.default_rng(index).random())
-    assert epoch(cached := CachedDataset(dataset)) == epoch(dataset)
+    assert epoch(cached := whole(dataset)) == epoch(dataset)
     assert "20 items" in repr(cached)
 
 
-def test_a_random_dataset_is_refused_when_the_whole_job_runs_in_a_thread():
-    with ThreadPoolExecutor(1) as pool, pytest.raises(TensorcastError, match="every fetch moves"):
-        pool.submit(lambda: CachedDataset(Made(9, RANDOM["Python"]()))[0]).result()
-
-
+@pytest.mark.filterwarnings("ignore:.*every item is random")
 def test_threads_may_draw_while_another_fetches():
     def make(index):
         other.submit(random.random).result()
         return index
 
-    dataset = CachedDataset(Made(50, make))
+    dataset = whole(Made(50, make))
     with ThreadPoolExecutor(1) as other, ThreadPoolExecutor(3) as pool:
         assert list(pool.map(dataset.__getitem__, [*range(50)] * 3)) == [*range(50)] * 3
 
@@ -289,78 +258,33 @@ CHANGES = {
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", CHANGES)
-def test_a_changed_dataset_starts_again(kind, workers, temp):
+def test_without_a_version_any_edit_takes_effect(kind, workers):
     dataset = CachedDataset(inner := Scaled())
     before = epoch(dataset, num_workers=workers)
     CHANGES[kind](dataset)
-    with pytest.warns(TensorcastWarning, match="has changed") as warned:
-        assert epoch(dataset, num_workers=workers) == epoch(inner) != before
-    assert [each.category for each in warned].count(TensorcastWarning) == 1
-    assert "200 items" in repr(dataset)
-    assert len(list(temp.rglob("data.mdb"))) == 1
+    assert epoch(dataset, num_workers=workers) == epoch(inner) != before
 
 
-def test_labels_that_change_in_every_epoch_under_a_subset_with_workers():
-    inner = Scaled()
-    subset = Subset(CachedDataset(inner), range(200))
-    epoch(subset, num_workers=1)
-    with data.said() as said:
-        for label in (1, 2, 3):
-            inner.labels[131] = label
-            assert epoch(subset, num_workers=1)[131] == label
-    assert [re.findall("`(.*?)`", each) for each in said] == [["dataset.labels", "version="]]
-
-
-def test_an_edit_through_the_array_under_a_tensor_is_seen():
-    labels = np.arange(200)
-    dataset = CachedDataset(TensorDataset(torch.from_numpy(labels)))
-    epoch(dataset)
-    labels[131] = 0
-    with pytest.warns(TensorcastWarning, match="has changed"):
-        assert epoch(dataset)[131] == (0,)
-
-
-def test_a_change_in_one_of_many_joined_datasets_is_seen():
-    parts = [Scaled(2) for _ in range(100)]
-    dataset = CachedDataset(ConcatDataset(parts))
-    epoch(dataset)
-    parts[50].set_epoch(7)
-    with pytest.warns(TensorcastWarning, match=r"datasets\[50\]\.epoch"):
-        assert epoch(dataset)[99:103] == [1, 7, 8, 0]
-
-
-@pytest.mark.parametrize("record", [lambda label: {0: label}, lambda label: [label]])
-def test_an_edit_in_one_record_is_seen(record):
-    dataset = CachedDataset([record(label) for label in range(200)])
-    epoch(dataset)
-    dataset.dataset[131][0] = 0
-    with pytest.warns(TensorcastWarning, match="has changed"):
-        assert epoch(dataset)[131][0] == 0
-
-
-def test_an_edit_in_a_table_is_seen():
-    table = pytest.importorskip("pandas").DataFrame({"label": range(200), "file": "a.jpg"})
-    dataset = CachedDataset(Made(200, lambda index: table.label[index]))
-    epoch(dataset)
-    table.loc[131, "label"] = 0
-    with pytest.warns(TensorcastWarning, match="has changed"):
-        assert epoch(dataset)[131] == 0
+def test_without_a_version_each_item_is_fetched_once_an_epoch(log):
+    dataset = CachedDataset(Made(50, data.picture, log))
+    epoch(dataset), epoch(dataset, num_workers=1)
+    assert fetches(log) == [*range(50)] * 2
 
 
 def test_one_hit_in_a_hundred_is_checked(log):
-    dataset = CachedDataset(Made(1000, int, log))
+    dataset = whole(Made(1000, int, log))
     epoch(dataset), log.write_text(""), epoch(dataset)
     assert len(fetches(log)) in (10, 11)
 
 
 def test_an_error_arrives_unchanged_and_is_not_cached(tmp_path):
-    dataset = CachedDataset(Made(3, lambda index: (tmp_path / "late").read_text()))
+    dataset = whole(Made(3, lambda index: (tmp_path / "late").read_text()))
     with pytest.raises(FileNotFoundError) as caught:
         dataset[0]
     assert not hasattr(caught.value, "__notes__")
     (tmp_path / "late").write_text("here")
     assert dataset[0] == "here"
-    assert list(CachedDataset([1, 2, 3])) == [1, 2, 3]
+    assert list(whole([1, 2, 3])) == [1, 2, 3]
 
 
 class Stream(IterableDataset):
@@ -371,13 +295,13 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: CachedDataset(Stream()), "map-style"),
-        (lambda: CachedDataset(DataLoader([1])), "map-style"),
-        (lambda: CachedDataset("images/"), "map-style"),
+        (lambda: whole(Stream()), "map-style"),
+        (lambda: whole(DataLoader([1])), "map-style"),
+        (lambda: whole("images/"), "map-style"),
         (lambda: CachedDataset([1], [abs]), "Compose"),
-        (lambda: CachedDataset([1], max_bytes="2GB"), "max_bytes"),
-        (lambda: CachedDataset([1], name=3), "name"),
-        (lambda: CachedDataset([lambda: 1])[0], "must pickle"),
+        (lambda: whole([1], max_bytes="2GB"), "max_bytes"),
+        (lambda: whole([1], name=3), "name"),
+        (lambda: CachedDataset([lambda: 1], str)[0], "must pickle"),
     ],
 )
 def test_mistakes(make, message):
@@ -386,11 +310,11 @@ def test_mistakes(make, message):
 
 
 def test_indices_of_any_kind():
-    dataset = CachedDataset(torch.arange(9))
+    dataset = whole(torch.arange(9))
     for index in (3, np.int64(3), torch.tensor(3), torch.tensor([3]), -1, slice(2), [1, 2]) * 2:
         assert torch.equal(dataset[index], torch.arange(9)[index])
     assert dataset.__getitems__([5, 5, 3, 3]) == [5, 5, 3, 3]
-    assert CachedDataset({"a": 1, "b" * 999: 2})["b" * 999] == 2
+    assert whole({"a": 1, "b" * 999: 2})["b" * 999] == 2
 
 
 def test_getitems_never_bypasses_the_cache(log):
@@ -404,23 +328,14 @@ def test_getitems_never_bypasses_the_cache(log):
 
     for wrap in (lambda d: d, lambda d: Subset(d, range(100)), lambda d: ConcatDataset([d])):
         log.write_text("")
-        dataset = wrap(CachedDataset(Batched(100, int, log), np.negative))
+        dataset = wrap(whole(Batched(100, int, log), np.negative))
         assert epoch(dataset) == epoch(dataset) == [-index for index in range(100)]
         assert len(fetches(log)) <= 114
     assert epoch(Doubled([1, 2])) == [2, 4]
 
 
-def test_a_getitems_that_works_on_the_whole_batch_is_refused():
-    class Padded(Made):
-        def __getitems__(self, indices):
-            return [self[index].ljust(max(indices)) for index in indices]
-
-    with pytest.raises(TensorcastError, match="collate_fn"):
-        epoch(CachedDataset(Padded(9, "x".__mul__)))
-
-
 def test_attributes_are_forwarded():
-    dataset = CachedDataset(Made(3, int))
+    dataset = whole(Made(3, int))
     assert dataset.classes == ("cat", "dog")
     dataset.transform = str
     assert (dataset[1], hasattr(dataset.dataset, "transform")) == ("1", False)
@@ -431,7 +346,7 @@ def test_attributes_are_forwarded():
     "clone", [copy.copy, copy.deepcopy, lambda d: pickle.loads(pickle.dumps(d))]
 )
 def test_a_copy_holds_no_items_and_outlives_the_original(clone, temp):
-    dataset = CachedDataset(Scaled(9), np.negative, max_bytes=1e6)
+    dataset = whole(Scaled(9), np.negative, max_bytes=1e6)
     expected = epoch(dataset)
     assert b"tensorcast._" not in pickle.dumps(dataset)
     dataset = clone(dataset)
@@ -441,25 +356,25 @@ def test_a_copy_holds_no_items_and_outlives_the_original(clone, temp):
 
 
 def test_one_name_never_mixes_different_datasets():
-    old = CachedDataset(Scaled(), name="x")
+    old = whole(Scaled(), name="x")
     epoch(old)
     (relabelled := Scaled()).labels[131] = 0
-    assert epoch(CachedDataset(relabelled, name="x"))[131] == 0
+    assert epoch(whole(relabelled, name="x"))[131] == 0
 
 
 def test_ranks_share_a_name_only_if_their_datasets_are_alike():
     def rank(count):
-        dataset = CachedDataset(Scaled(count), name="ranks")
-        held = dataset._cache.usage()[0]
-        epoch(dataset), found.put(held), finished.wait(60)
+        dataset = whole(Scaled(count), name="ranks")
+        count = held(dataset)
+        epoch(dataset), found.put(count), finished.wait(60)
 
     found, finished = multiprocessing.Queue(), multiprocessing.Event()
     ranks = [multiprocessing.Process(target=rank, args=[count]) for count in (9, 9, 8)]
-    held = [process.start() or found.get(timeout=60) for process in ranks]
+    counts = [process.start() or found.get(timeout=60) for process in ranks]
     finished.set()
     for process in ranks:
         process.join()
-    assert held == [0, 9, 0]
+    assert counts == [0, 9, 0]
 
 
 @slow
@@ -472,27 +387,27 @@ def test_two_ranks_store_each_item_once(log, temp):
 
 @pytest.mark.parametrize(("bound", "least"), [(1, 0), (1_000_000, 8)])
 def test_it_stops_at_its_bound(bound, least, temp):
-    dataset = CachedDataset(Made(40, data.block), max_bytes=bound)
+    dataset = whole(Made(40, data.block), max_bytes=bound)
     with data.said() as said:
         for workers in (2, 0, 1):
             assert [item[-1] for item in epoch(dataset, num_workers=workers)] == list(range(40))
     (message,) = said
-    enough = int(re.search(r"of 40 items.*max_bytes=(\w+)", message)[1])
-    epoch(larger := CachedDataset(dataset.dataset, max_bytes=enough))
+    enough = int(re.search(r"is full.*max_bytes=(\w+)", message)[1])
+    epoch(larger := whole(dataset.dataset, max_bytes=enough))
     assert ("40 items" in repr(larger), enough < 5e6) == (True, True)
     del larger
-    assert repr(dataset).endswith(" bytes, full)")
-    assert least <= dataset._cache.usage()[0] <= bound // 100_000
-    assert sum(file.stat().st_size for file in temp.rglob("data.mdb")) <= max(bound, 1 << 15)
+    assert " bytes, full)" in repr(dataset)
+    assert least <= held(dataset) <= bound // 100_000
+    assert sum(file.stat().st_size for file in temp.glob("*/*/*.*")) <= max(bound, 1 << 15)
 
 
 def test_large_items_of_a_batch_that_raised_do_not_outlast_clear():
-    dataset = CachedDataset(Made(40, lambda index: data.block(index) * (1 // (index - 23))))
+    dataset = whole(Made(40, lambda index: data.block(index) * (1 // (index - 23))))
     for _ in range(5):
         with pytest.raises(ZeroDivisionError):
             epoch(dataset)
         dataset.clear()
-        assert dataset._cache.usage()[0] == 0
+        assert held(dataset) == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*the cache is full")
@@ -501,11 +416,11 @@ def test_it_stays_right_when_a_write_fails():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (4_000_000, 4_000_000))
 
-    dataset = CachedDataset(Made(100, data.block), lambda item: item[-1].item())
+    dataset = whole(Made(100, data.block), lambda item: item[-1].item())
     for _ in range(2):
         assert epoch(dataset, num_workers=1, worker_init_fn=limit_files) == list(range(100))
-    assert 32 <= dataset._cache.usage()[0] < 40
-    assert repr(dataset).endswith(" bytes, full)")
+    assert 32 <= held(dataset) < 40
+    assert " bytes, full)" in repr(dataset)
 
 
 @pytest.mark.parametrize("no_folder", [False, True])
@@ -518,10 +433,10 @@ def test_it_stays_right_on_a_disk_that_is_full_already(no_folder, monkeypatch, t
     if no_folder:
         monkeypatch.setattr(Path, "mkdir", fail)
     with data.said() as said:
-        dataset = CachedDataset(range(9), max_bytes=1e9)
+        dataset = whole(range(9), max_bytes=1e9)
         assert epoch(dataset) == epoch(dataset) == list(range(9))
     assert [("No space" if no_folder else "is full") in each for each in said] == [True]
-    assert repr(dataset) == "CachedDataset(range, 0 items, 0 bytes, full)"
+    assert repr(dataset).startswith("CachedDataset(range, 0 items, 0 bytes, full)")
 
 
 @pytest.mark.parametrize(
@@ -543,7 +458,13 @@ def test_the_default_bound_knows_a_containers_limit(line, folder, limit, used, t
         if name == "proc/meminfo":
             assert folders.available_memory(tmp_path) == 8000 * 1024
     assert folders.available_memory(tmp_path) == 4000
-    assert 0 < folders.Folder(None, None).bound <= psutil.virtual_memory().total / 2
+    assert 0 < folders.Folder("", None).bound <= psutil.virtual_memory().total / 2
+
+
+def test_without_proc_the_bound_comes_from_the_memory_that_is_free(tmp_path):
+    memory = psutil.virtual_memory()
+    assert 0 < folders.available_memory(tmp_path) < memory.available + memory.total / 50
+    assert folders.available_memory(tmp_path) < memory.total
 
 
 def test_a_workers_own_memory_does_not_grow():
@@ -551,25 +472,10 @@ def test_a_workers_own_memory_does_not_grow():
         memory = psutil.Process().memory_info()
         return memory.rss - memory.shared
 
-    dataset = CachedDataset(Made(600, data.block), own_memory)
+    dataset = whole(Made(600, data.block), own_memory)
     for _ in range(2):
         sizes = list(DataLoader(dataset, 4, num_workers=1, collate_fn=max))
         assert max(sizes) - sizes[10] < 10_000_000  # Of 60 MB
-
-
-def test_a_worker_killed_in_a_write_leaves_no_half_item():
-    def die():
-        dataset[0]
-        writing = dataset._cache.store.env.begin(write=True)
-        writing.put(b"1", b"half")
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    dataset = CachedDataset(Made(9, data.block))
-    worker = multiprocessing.Process(target=die)
-    worker.start(), worker.join()
-    assert "1 items" in repr(dataset)
-    assert [item[-1] for item in epoch(dataset)] == list(range(9))
-    assert "9 items" in repr(dataset)
 
 
 @slow
@@ -578,7 +484,7 @@ def test_workers_killed_at_any_moment():
         for index in itertools.count(start):
             dataset[index % 500]
 
-    dataset = CachedDataset(Made(500, data.block))
+    dataset = whole(Made(500, data.block))
     for attempt in range(40):
         worker = multiprocessing.Process(target=fill, args=[attempt * 12])
         worker.start(), time.sleep(0.01 + attempt / 2000), worker.kill(), worker.join()
@@ -591,13 +497,13 @@ def test_files_go_with_the_job_and_a_killed_jobs_go_with_the_next(log, temp):
     assert not caches(temp)
     assert subprocess.run([sys.executable, data.__file__, log, "die"]).returncode == -signal.SIGKILL
     (left,) = caches(temp)
-    living = CachedDataset([1]), CachedDataset([2])
+    living = whole([1]), whole([2])
     assert left not in caches(temp)
     assert len(caches(temp)) == len(living)
 
 
 def test_files_go_with_the_dataset_while_another_loaders_worker_lives(temp):
-    dataset = CachedDataset([1])
+    dataset = whole([1])
     iterator = iter(DataLoader(range(9), num_workers=1))
     del dataset
     assert not caches(temp)

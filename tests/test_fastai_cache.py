@@ -14,12 +14,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from cached import no_warning  # noqa: F401
+from cached import no_warning, temp  # noqa: F401
 from fastai.tabular import all as tabular
 from fastai.text import all as text
 from fastai.vision import all as vision
 from fastai.vision.all import Resize
 from launch import run_checks, torchrun
+from pictures import decodes
 from torch import nn
 
 from tensorcast import DeviceLoader, TensorcastError, TensorcastWarning, named_tensors
@@ -28,9 +29,8 @@ from tensorcast.fastai import CacheItems, CastToTensor
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner")
 slow = pytest.mark.slow
 COUNT, LOG = 30, tempfile.TemporaryFile()  # noqa: SIM115
-# The most that a cached epoch opens. Each of the two loaders checks its first hit, and at random
-# one more. Training fetches one item again to find its first random step.
-CHECKS = 2 * 2 + 1
+# The most that an epoch of whole items opens: each loader's first hit, and at random one more.
+CHECKS = 2 * 2
 
 
 def write_files(folder):
@@ -131,13 +131,6 @@ def compare(make_loaders, use=fit, callback=None, **options):
     return learn, counts
 
 
-def uncached_steps(learn):
-    caches = learn.cache_items._caches.in_use()
-    for cache in caches:  # With workers, it is they that have found the cut
-        cache.fetch(0)
-    return [[type(x).__name__ for x in c.steps[c.pipeline.limit :]] for c in caches]
-
-
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
 @pytest.mark.parametrize("method", ["crop", "squish"])
 @pytest.mark.parametrize("task", TARGETS)
@@ -147,8 +140,7 @@ def test_training_is_the_same(task, method, workers, files):
         return loaders(files, Resize(12, method), task, workers, batch_tfms=augment)
 
     learn, _ = compare(make, loss_func=None if task == "classes" else any_loss)
-    assert uncached_steps(learn) == [["Resize", "ToTensor"] * (method == "crop"), []]
-    assert repr(learn.cache_items).startswith(f"CacheItems({COUNT} items, ")
+    assert "Pillow's decoding" in repr(learn.cache_items)
 
 
 class Noise(vision.Transform):
@@ -181,38 +173,66 @@ class Skip(vision.Transform):
         return image
 
 
-PIPELINES = {  # The steps that stay out of the cache, in training and in validation
-    "FlipItem Resize ToTensor / ": lambda: [vision.FlipItem(), Resize(12)],
-    "DihedralItem Resize ToTensor / ": lambda: [vision.DihedralItem(), Resize(12)],
-    "RandomCrop ToTensor / ": lambda: [Resize(16, "squish"), vision.RandomCrop(8)],
-    "RandomResizedCrop ToTensor / ": lambda: [vision.RandomResizedCrop(8)],
-    "Noise ToTensor / Noise ToTensor": lambda: [Resize(12, "squish"), Noise()],
-    "DeclaredRare Resize ToTensor / ": lambda: [DeclaredRare(), Resize(12)],
-    "FlipItem Skip Resize ToTensor / ": lambda: [vision.FlipItem(), Skip(), Resize(12)],
+PIPELINES = {
+    "flip": lambda: [vision.FlipItem(), Resize(12)],
+    "dihedral": lambda: [vision.DihedralItem(), Resize(12)],
+    "squish and crop": lambda: [Resize(16, "squish"), vision.RandomCrop(8)],
+    "random crop": lambda: [vision.RandomResizedCrop(8)],
+    "pad": lambda: [Resize(12, "pad"), Resize(130, "pad", "zeros")],
+    "ratio": lambda: [vision.RatioResize(20), vision.RandomCrop(8)],
+    "own generator": lambda: [Resize(12, "squish"), Noise()],
+    "rare": lambda: [Rare(), DeclaredRare(), Resize(12)],
+    "skip": lambda: [vision.FlipItem(), Skip(), Resize(12)],
 }
 
 
-@pytest.mark.parametrize("expected", PIPELINES)
-def test_it_finds_the_fixed_part(expected, files):
-    learn, _ = compare(lambda: loaders(files, PIPELINES[expected]()))
-    assert " / ".join(map(" ".join, uncached_steps(learn))) == expected
+@pytest.mark.filterwarnings("ignore:.*every item is random")
+@pytest.mark.parametrize("version", [None, 1])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_any_item_transforms(name, version, files):
+    compare(lambda: loaders(files, PIPELINES[name]()), callback=CacheItems(version=version))
 
 
-def test_later_epochs_hardly_open_a_file(files):
+def test_later_epochs_run_the_getters_and_decode_nothing(files):
     def use(learn):
-        learn.fit(1), opened(), learn.fit(2), learn.get_preds(), learn.get_preds(0)
+        learn.fit(1), opened()
+        counts.append(decodes(lambda: (learn.fit(2), learn.get_preds())))
 
-    _, (stock, cached) = compare(lambda: loaders(files, Resize(12)), use)
-    assert stock == 3 * COUNT
-    assert cached <= 6 * 2 + 2  # Two checks an epoch, and one hit in a hundred
+    counts = []
+    learn, (stock, cached) = compare(lambda: loaders(files, Resize(12)), use)
+    assert (counts, cached) == ([stock, 0], stock)
+    assert "resized images" in repr(learn.cache_items)
+
+
+def test_a_method_that_is_added_to_a_transform_takes_effect(files):
+    def use(learn):
+        class Late(vision.Transform):
+            order = 9
+
+            def encodes(self, x: vision.TensorImage):
+                return x
+
+        for loader in learn.dls.loaders:
+            loader.after_item.add(Late())
+        learn.fit(1)
+
+        @Late
+        def encodes(self, x: vision.TensorCategory):
+            return 1 - x
+
+        return fit(learn)
+
+    compare(lambda: loaders(files, Resize(12)), use)
 
 
 def test_an_item_that_draws_stays_out(files):
     def rare(file):
         return files[random.randrange(2)] if file.stem == "2" else file
 
-    learn, _ = compare(lambda: loaders(files, Resize(12), get_x=rare))
-    assert f"({COUNT - 1} items" in repr(learn.cache_items)
+    callback = CacheItems(version=1)
+    learn, _ = compare(lambda: loaders(files, Resize(12, "squish"), get_x=rare), callback=callback)
+    assert "whole items" in repr(callback)
+    assert f"({COUNT} items" in repr(learn.cache_items)  # That one is a decoding
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -229,34 +249,30 @@ def test_a_corrected_label_and_a_replaced_file(tmp_path, workers):
         vision.Image.new("RGB", (20, 20)).save(learn.dls.train.items.iloc[0, 0])
         return fit(learn)
 
-    with pytest.warns(TensorcastWarning, match="has changed"):
-        compare(make, use)
-
-
-def test_ratio_resize_is_cached_and_still_draws(files):
-    learn, _ = compare(lambda: loaders(files, [vision.RatioResize(20), vision.RandomCrop(8)]))
-    assert uncached_steps(learn) == [["RandomCrop", "ToTensor"], []]
+    compare(make, use)
 
 
 def test_a_folder_serves_the_next_learner_until_it_is_cleared(files, tmp_path):
     def run(**options):
         callback = CacheItems(folder=tmp_path, **options)
-        return compare(lambda: loaders(files, Resize(12)), lambda x: x.fit(1), callback)
+        return compare(lambda: loaders(files, Resize(12, "squish")), lambda x: x.fit(1), callback)
 
-    for options in ({}, {"version": "1"}):
-        assert run(**options)[1][1] >= COUNT
-        gc.collect()
-        learn, (_, count) = run(**options)
-        assert count <= CHECKS
-        learn.cache_items.clear(), learn.fit(1)
-        assert opened() >= COUNT
+    assert run(version="1")[1][1] >= COUNT
+    gc.collect()
+    learn, (_, count) = run(version="1")
+    assert count <= CHECKS
+    learn.cache_items.clear(), learn.fit(1)
+    assert opened() >= COUNT
+    run()
+    learn = learner(loaders(files, Resize(12, "squish")), [CacheItems(folder=tmp_path)])
+    assert decodes(lambda: learn.fit(1)) == 0
 
 
 def test_adding_it_twice_makes_one_cache(files):
     learn = learner(loaders(files, Resize(12)), [first := CacheItems()])
-    learn.fit(1), opened()
-    learn.add_cb(CacheItems()).fit(1)
-    assert (opened() <= CHECKS, repr(first)) == (True, repr(learn.cache_items))
+    learn.fit(1)
+    assert decodes(lambda: learn.add_cb(CacheItems()).fit(1)) < 3  # A wrong guess of the stage
+    assert repr(first) == repr(learn.cache_items)
 
 
 @pytest.mark.parametrize("step", [Resize, vision.RandomResizedCrop])
@@ -344,8 +360,7 @@ def test_between_two_fits(name, workers, files, tmp_path):
         return learn.fit(1), USES[name](learn), learn.fit(1), learn.recorder.values
 
     learn, _ = compare(lambda: loaders(files, Resize(12), workers=workers), use, path=tmp_path)
-    stored = {"tta": COUNT + COUNT // 3, "tta on training": 2 * COUNT - COUNT // 3}.get(name, COUNT)
-    assert f"({stored} items" in repr(learn.cache_items)
+    assert decodes(learn.validate) == 0
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=slow)])
@@ -356,8 +371,7 @@ def test_a_step_that_is_changed_in_place(change, workers, files):
         vars(learn.dls.train.after_item.resize).update(change)
         return fit(learn)
 
-    with pytest.warns(TensorcastWarning, match="has changed"):
-        compare(lambda: loaders(files, Resize(12, "squish"), workers=workers), use)
+    compare(lambda: loaders(files, Resize(12, "squish"), workers=workers), use)
 
 
 def test_through_a_device_loader_and_with_the_cast(files):
@@ -377,13 +391,13 @@ def test_a_plain_fastai_loader():
         return vision.DataLoaders(loader, loader.new(shuffle=False))
 
     learn, _ = compare(make, loss_func=nn.CrossEntropyLoss())
-    assert "(9 items" in repr(learn.cache_items)
+    assert "(0 items" in repr(learn.cache_items)
 
 
 def test_a_bound(files):
     with pytest.warns(TensorcastWarning, match="is full with"):
-        learn, _ = compare(lambda: loaders(files, Resize(12)), callback=CacheItems(70_000))
-    assert repr(learn.cache_items).endswith(" bytes, full)")
+        learn, _ = compare(lambda: loaders(files, Resize(12)), callback=CacheItems(50_000))
+    assert " bytes, full)" in repr(learn.cache_items)
     with pytest.raises(TensorcastError, match="max_bytes"):
         CacheItems("1GB")
 
@@ -429,8 +443,7 @@ def fit_anything(learn):
     [
         (lambda files: text_loaders(dl_type=text.LMDataLoader), "LMDataLoader alone"),
         (lambda files: table_loaders(), "by an index"),
-        (lambda files: torch_loaders(), "CachedDataset"),
-        (lambda files: loaders(files, Resize(8), get_x=lambda f: random.choice(files)), "random"),
+        (lambda files: torch_loaders(), "speed_up"),
     ],
 )
 def test_it_leaves_alone_what_it_cannot_cache_and_says_so_once(make, reason, files):
@@ -442,7 +455,7 @@ def test_it_leaves_alone_what_it_cannot_cache_and_says_so_once(make, reason, fil
 
 def test_a_text_classifier():
     options = {"dl_type": text.SortedDL, "dls_kwargs": {"before_batch": text.pad_input}}
-    learn, _ = compare(lambda: text_loaders(**options), fit_anything)
+    learn, _ = compare(lambda: text_loaders(**options), fit_anything, CacheItems(version=1))
     assert "(20 items" in repr(learn.cache_items)
 
 
@@ -450,14 +463,12 @@ def test_removing_it_restores_the_loaders_and_its_files_go_with_it(files):
     learn, callback = learner(loaders(files, Resize(12))), CacheItems()
     learn.fit(1)
     names = [set(vars(each)) for each in (learn, *learn.dls.loaders)]
-    for _ in range(2):  # As `fine_tune(cbs=...)` does
-        opened(), learn.fit(1, cbs=callback)
-    assert opened() <= 6
+    counts = [decodes(lambda: learn.fit(1, cbs=callback)) for _ in range(2)]  # As `fine_tune` does
+    assert counts == [COUNT, 0]
     assert [set(vars(each)) for each in (learn, *learn.dls.loaders)] == names
-    opened(), learn.fit(1)
-    assert opened() == COUNT
-    folder = callback._caches.folder.path
-    del callback
+    assert decodes(lambda: learn.fit(1)) == COUNT
+    folder = callback._caches.in_use()[0].store.folder.path
+    callback = None
     gc.collect()
     assert not folder.exists()
 
@@ -472,7 +483,7 @@ def test_an_exported_learner_holds_no_cache(files, tmp_path):
     assert b"_Caches" not in exported
     loaded = vision.load_learner(tmp_path / "export.pkl")
     assert listed(loaded.predict(files[0])) == listed(learn.predict(files[0]))
-    assert loaded.cache_items._caches.folder is None
+    assert loaded.cache_items._caches.in_use() == []
     loaded.dls = loaders(files, Resize(12))
     loaded.fit(1)
     assert f"({COUNT} items" in repr(loaded.cache_items)
@@ -499,7 +510,7 @@ def check_distrib_ctx(rank):
         with learn.distrib_ctx(sync_bn=False, cpu=True):
             learn.fit(1)
             torch.distributed.barrier()
-            assert "cache_items" not in vars(learn) or f"({COUNT} items" in repr(learn.cache_items)
+            assert "cache_items" not in vars(learn) or "(0 items" not in repr(learn.cache_items)
             return fit(learn)
 
     files = [Path(sys.argv[1], f"{index}.jpg") for index in range(COUNT)]

@@ -1,5 +1,7 @@
 """diagnose_loader, and diagnose on a Learner. Slow work sleeps, so no test depends on a time."""
 
+import io
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -13,6 +15,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from cached import temp  # noqa: F401
+from pictures import encoded, noise, write_folder
 from PIL import Image
 from torch import nn
 from torch.utils.data import (
@@ -197,8 +201,8 @@ class Pictures(Sleepy):
 
     def __getitem__(self, index):
         time.sleep(self.delay)
-        pixels = np.random.default_rng(index).integers(256, size=(4, 4, 3), dtype=np.uint8)
-        return self.transform(Image.fromarray(pixels).resize((self.side, self.side), 0)), index
+        file = io.BytesIO(encoded(noise(index, (self.side, self.side))))
+        return self.transform(Image.open(file).convert("RGB")), index
 
 
 def finding(report, kind):
@@ -227,26 +231,26 @@ def test_every_printed_line_runs_and_changes_only_what_it_says(wrap, workers, mo
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4), raising=False)
     monkeypatch.setattr("tensorcast.loader_diagnosis._gain", lambda *runs: next(gains))
-    gains = iter([2, 3, 4, 5 * workers])  # So that every remedy is printed, whatever the load
+    gains = iter([2, 4, 5 * workers])  # So that every remedy is printed, whatever the load
     report, (images, ids) = diagnose_loader(make(), seconds=15), two_epochs(make())
-    assert kinds(report) == {"cache", "resize", "workers", *["persistent"] * workers}
+    assert kinds(report) == {"cache", "workers", *["persistent"] * workers}
     for kind, message, line in report.findings:
         exec(line, names := {"loader": make()})
         found = two_epochs(names["loader"])
         assert (found[0].shape, found[1].sort()[0].tolist()) == (images.shape, sorted(ids.tolist()))
         if "draws" not in message:
-            most = 0 if "stay the same" in message else 1.01 / 255 / 0.2
-            assert (found[1].equal(ids), (found[0] - images).abs().max() <= most) == (1, 1), kind
+            assert (found[1].equal(ids), found[0].equal(images)) == (True, True), kind
 
 
 @pytest.mark.slow
-def test_the_steps_and_the_size_of_the_cache():
-    dataset = Pictures(transforms.Resize(99), transforms.ColorJitter(0.1), count=200)
+def test_the_steps_and_the_size_of_the_cache(monkeypatch):
+    monkeypatch.setattr("tensorcast.loader_diagnosis._gain", lambda *runs: 2)
+    dataset = Pictures(transforms.Resize(99), transforms.RandomRotation(9), count=200, side=120)
     report = diagnose_loader(DataLoader(dataset, 4), seconds=5)
     assert [(name, role) for name, _, role in report.steps] == [
         ("reading and decoding", "cached"),
         ("Resize", "cached"),
-        ("ColorJitter", "random"),
+        ("RandomRotation", "random"),
         ("ToTensor", "fused"),
         ("Normalize", "fused"),
     ]
@@ -255,7 +259,9 @@ def test_the_steps_and_the_size_of_the_cache():
     stated = re.search(
         r"takes ([\d.]+) MB for the whole dataset, which fits", repr(report.findings)
     )
-    assert float(stated[1]) * 1e6 == pytest.approx(fast.dataset._cache.usage()[1], rel=0.1)
+    assert float(stated[1]) * 1e6 == pytest.approx(
+        fast.dataset._cache.store.usage().nbytes, rel=0.1
+    )
     assert "cache" not in kinds(diagnose_loader(fast, seconds=2))
 
 
@@ -265,7 +271,7 @@ def test_large_files_that_do_not_fit_and_a_cache_that_is_full():
     report = diagnose_loader(DataLoader(dataset, 2, sampler=range(40)), seconds=4)
     assert "put a `Resize` first" in finding(report, "full").message
     assert "cache" not in kinds(report)
-    small = speed_up(DataLoader(Pictures(transforms.RandomCrop(8)), 4), max_bytes=70_000)
+    small = speed_up(DataLoader(Pictures(transforms.RandomCrop(8)), 4), max_bytes=50_000)
     assert "Raise `max_bytes`" in finding(diagnose_loader(small, seconds=2), "full").message
 
 
@@ -282,8 +288,9 @@ def test_a_slow_random_step_is_named_as_text():
 
 @pytest.mark.slow
 def test_a_dataset_that_cannot_be_cached_or_is_cached_gets_no_cache():
-    for dataset in (Noisy(0.005), Subset(CachedDataset(Sleepy(0.005)), range(40))):
-        assert not kinds(diagnose_loader(DataLoader(dataset, 4), seconds=2)) & {"cache", "full"}
+    for dataset in (Noisy(0.005), Subset(CachedDataset(Sleepy(0.005), version=1), range(40))):
+        report = diagnose_loader(DataLoader(dataset, 4), seconds=2)
+        assert not kinds(report) & {"cache", "version", "full"}
 
 
 @pytest.mark.slow
@@ -451,7 +458,7 @@ def test_a_learner_that_waits_for_its_data():
 
     before, report = state(), diagnose(learn, seconds=6)
     assert (state(), report.waiting > 0.5, report.subclasses) == (before, True, {})
-    exec(finding(report, "cache").fix, {"learn": learn})
+    exec(finding(report, "version").fix, {"learn": learn})
     assert repr(learn.cache_items).startswith("CacheItems(0 items")
     assert "waiting for data" in repr(pickle.loads(pickle.dumps(report)))
     with pytest.raises(TensorcastError, match="its own batch"):
@@ -505,11 +512,47 @@ def test_workers_overlap_the_step(workers, share):
 @pytest.mark.slow
 def test_a_learner_with_a_cache_is_timed_with_it():
     learn = learner(0.02, nn.Linear(2, 2))
-    learn.add_cb(pytest.importorskip("tensorcast.fastai").CacheItems())
+    learn.add_cb(pytest.importorskip("tensorcast.fastai").CacheItems(version=1))
     report = diagnose(learn, seconds=5)
-    assert "cache" not in {*kinds(report), *report.loader.untried}
+    assert not {"cache", "version"} & {*kinds(report), *report.loader.untried}
     assert "do_item" not in vars(learn.dls.train)
 
 
 def test_fastais_cache_is_not_advised_for_a_random_dataset():
-    assert "cache" not in kinds(diagnose_loader(fastais(Noisy(0.005)), seconds=2))
+    assert not {"cache", "version"} & kinds(diagnose_loader(fastais(Noisy(0.005)), seconds=2))
+
+
+@pytest.mark.slow
+def test_the_line_is_named_for_opencvs_decoding_whatever_follows_it(tmp_path, monkeypatch):
+    import albumentations as alb
+    import cv2
+
+    class Masked(Sleepy):
+        def __getitem__(self, index):
+            out = steps(image=cv2.imread(str(files[index])), mask=np.zeros((30, 30), "u1"))
+            return out["image"], out["mask"].long()
+
+    files = sorted(write_folder(tmp_path, 64, (30, 30)).glob("*/*"))
+    steps = alb.Compose(
+        [alb.Resize(8, 8), alb.HorizontalFlip(), alb.ToTensorV2()], is_check_shapes=False
+    )
+    monkeypatch.setattr("tensorcast.loader_diagnosis._gain", lambda *runs: 2)
+    report = diagnose_loader(DataLoader(Masked(), 16), seconds=4)
+    assert report.findings[0].fix.endswith("speed_up(loader)")
+    assert [(name, role) for name, _, role in report.steps] == [
+        ("reading and decoding", "cached"),
+        ("Resize", ""),
+        ("HorizontalFlip", "random"),
+        ("ToTensorV2", ""),
+    ]
+
+
+@pytest.mark.slow
+def test_a_stream_of_images_is_tried_with_the_line(monkeypatch):
+    class Streamed(IterableDataset):
+        def __iter__(self):
+            return map(Pictures(delay=0.001).__getitem__, itertools.count())
+
+    monkeypatch.setattr("tensorcast.loader_diagnosis._gain", lambda *runs: 2)
+    report = diagnose_loader(DataLoader(Streamed(), 4), seconds=4)
+    assert "grows with the stream" in finding(report, "cache").message

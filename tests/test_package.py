@@ -120,8 +120,9 @@ def test_every_form_of_import_is_seen(source):
 
 
 LAYERS = [["errors"], ["_base"], ["_batch"], ["_convert"], ["_samples"]]
-LAYERS += [["_frameworks", "_pool"], ["_loading", "_cache", "_parallel", "_collect", "_amp"]]
-LAYERS += [["_pipelines"], ["_diagnosis"]]
+LAYERS += [["_frameworks", "_pool", "_images"]]
+LAYERS += [["_loading", "_cache", "_parallel", "_collect", "_amp"]]
+LAYERS += [["_hooks"], ["_fetching"], ["_diagnosis"]]
 
 
 def test_a_package_imports_only_those_above_it():
@@ -152,7 +153,7 @@ def test_other_libraries_classes_are_named_in_few_places():
     naming = re.compile(r"lineage\(|Foreign\(|\.__name__ (==|!=) \"_?[A-Z]")
     files = [file for file in PACKAGE.rglob("*.py") if naming.search(file.read_text("utf-8"))]
     places = {file.relative_to(PACKAGE).as_posix() for file in files}
-    others = {each for each in places if not each.startswith(("_frameworks/", "_pipelines/"))}
+    others = {each for each in places if not each.startswith(("_frameworks/", "_hooks/"))}
     assert others == {"_base/foreign.py", "_batch/libraries.py"}
 
 
@@ -190,7 +191,7 @@ def test_the_notebooks_are_clean(tmp_path):
 def test_the_gpu_checks_need_none_of_the_frameworks():
     program = """
 import sys, pytest, runpy
-missing = "lightning pytorch_lightning fastai fastcore nbdev lmdb cloudpickle"
+missing = "lightning pytorch_lightning fastai fastcore nbdev lmdb cloudpickle numba xxhash"
 sys.modules.update(dict.fromkeys(missing.split()))
 assert pytest.main(["--collect-only", "-q", *sys.argv[1:]]) == 0
 sys.argv[1:] = ["gpu", "copying", "--tiny"]

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import Accelerator
-from cached import picture
+from cached import picture, temp  # noqa: F401
 from fastai.data.core import DataLoaders
 from fastai.learner import CastToTensor, Learner
 from fastcore.nbio import read_nb

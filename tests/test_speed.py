@@ -1,16 +1,20 @@
 """speed_up gives the stock loader's batches, bit for bit. This file needs only torchvision."""
 
 import copy
+import itertools
+import os
 import pickle
 import random
 import subprocess
 import sys
+from collections.abc import Sized
 
 import cached as data
 import numpy as np
 import pytest
 import torch
-from cached import fetches, log, no_warning, temp  # noqa: F401
+from cached import log, no_warning, temp  # noqa: F401
+from pictures import counting, decodes, write_folder
 from PIL import Image
 from torch.utils.data import (
     ConcatDataset,
@@ -20,6 +24,7 @@ from torch.utils.data import (
     IterableDataset,
     Subset,
     TensorDataset,
+    default_collate,
 )
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -35,19 +40,13 @@ from tensorcast import (
     named_tensors,
     speed_up,
 )
-from tensorcast._pipelines import fusing
 
 COUNT, NORMAL = 22, ([0.4, 0.5, 0.6], [0.2, 0.3, 0.1])
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    root, draw = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
-    for index in range(COUNT):
-        (root / str(index % 2)).mkdir(exist_ok=True)
-        pixels = draw.integers(256, size=(6, 8, 3), dtype=np.uint8)
-        Image.fromarray(pixels).resize((40 + index % 3, 30)).save(root / f"{index % 2}/{index}.jpg")
-    return root
+    return write_folder(tmp_path_factory.mktemp("images"), COUNT)
 
 
 class Files(Dataset):
@@ -98,57 +97,52 @@ def sometimes(image):
     return image.rotate(90) if image.width == 41 and random.random() < 0.5 else image
 
 
-RECIPES = {  # What happens to each step: cached, fused or as it is
-    "f f f f ": lambda t: [t.RandomResizedCrop(16), t.RandomHorizontalFlip(), *floats(t)],
-    "f f f f  ": lambda t: [
+RECIPES = {  # How many of the last steps are fused
+    "4 crop": lambda t: [t.RandomResizedCrop(16), t.RandomHorizontalFlip(), *floats(t)],
+    "3 a narrow crop": lambda t: [
         t.RandomResizedCrop((9, 20), (0.9, 3), (0.1, 0.2), t.InterpolationMode.BICUBIC),
         t.RandomCrop(8, 1),
         *floats(t),
     ],
-    "f f": lambda t: [t.RandomResizedCrop(8, interpolation=0), t.PILToTensor()],
-    "c c f f": lambda t: [t.Resize(20), t.CenterCrop(16), *floats(t)],
-    "f f f f": lambda t: [t.RandomCrop(16, 4), t.RandomHorizontalFlip(0.3), *floats(t)],
-    "f f f": lambda t: [
-        t.RandomVerticalFlip(),
-        t.RandomCrop(28, (1, 2, 3, 4), padding_mode="reflect"),
-        t.PILToTensor(),
-    ],
-    "c f f f": lambda t: [
+    "0 bytes": lambda t: [t.RandomResizedCrop(8, interpolation=0), t.PILToTensor()],
+    "4 validation": lambda t: [t.Resize(20), t.CenterCrop(16), *floats(t)],
+    "4 padded": lambda t: [t.RandomCrop(16, 4), t.RandomHorizontalFlip(0.3), *floats(t)],
+    "3 grey": lambda t: [
         t.Grayscale(),
         t.RandomCrop(30, (1, 2), fill=9),
         t.ToTensor(),
         t.Normalize([0.5], [0.2]),
     ],
-    "a a f f a": lambda t: [
+    "2 erased": lambda t: [
         t.RandomCrop(44, pad_if_needed=True),
         t.ColorJitter(0.3),
         *floats(t),
         t.RandomErasing(),
     ],
-    "c a f f f": lambda t: [t.Compose([t.Resize((16, 16))]), t.TrivialAugmentWide(), *new_floats()],
-    "c a a a": lambda t: [v2.ToImage(), v2.RandomResizedCrop(16), *new_floats()[1:]],
-    "c c c": lambda t: [t.ToTensor(), t.Resize((8, 8)), lambda x: x * 2],
-    "f f f ": lambda t: [t.RandomCrop(8), t.PILToTensor(), t.ConvertImageDtype(torch.bfloat16)],
+    "3 nested": lambda t: [t.Compose([t.Resize((16, 16))]), t.TrivialAugmentWide(), *new_floats()],
+    "1 a function": lambda t: [t.ToTensor(), t.Resize((8, 8)), lambda x: x * 2],
+    "0 bfloat16": lambda t: [t.RandomCrop(8), t.PILToTensor(), t.ConvertImageDtype(torch.bfloat16)],
 }
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("lib", [v1, v2], ids=["v1", "v2"])
-@pytest.mark.parametrize("roles", RECIPES)
-def test_torchvisions_recipes(folder, roles, lib, workers):
+@pytest.mark.parametrize("name", RECIPES)
+def test_torchvisions_recipes(folder, name, lib, workers):
     shown = compare(
-        lambda: ImageFolder(folder, lib.Compose(RECIPES[roles](lib))), num_workers=workers
+        lambda: ImageFolder(folder, lib.Compose(RECIPES[name](lib))), num_workers=workers
     )
-    assert f"cache: on, {COUNT} items" in shown
-    assert [part[0] for part in shown.partition("steps: ")[2].split("(")[1:]] == roles.split()
+    assert f"cache: {COUNT} items" in shown
+    fused = [line.count(",") + 1 for line in shown.splitlines() if "fused:" in line]
+    assert max(fused, default=0) == int(name[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_fused_draws_follow_the_default_dtype(folder, dtype):
+def test_nothing_is_fused_under_another_default_dtype(folder, dtype):
     torch.set_default_dtype(dtype)
     try:
-        steps = [v1.RandomCrop(16), v1.RandomHorizontalFlip(0.3), v1.PILToTensor()]
-        assert compare(lambda: ImageFolder(folder, v1.Compose(steps))).count("(fused)") == 3
+        steps = [v1.RandomCrop(16), v1.RandomHorizontalFlip(0.3), v1.ToTensor()]
+        assert "fused" not in compare(lambda: ImageFolder(folder, v1.Compose(steps)))
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -157,7 +151,7 @@ def test_a_random_crop_whose_size_was_set_to_a_number(folder):
     (steps := recipe()).transforms[0].size = 12  # torchvision then resizes the shorter side
     stock = DataLoader(ImageFolder(folder, steps), 1)
     assert_same(ours := speed_up(stock), stock)
-    assert f"cache: on, {COUNT} items" in repr(ours.dataset)
+    assert f"cache: {COUNT} items" in repr(ours.dataset)
 
 
 def recipe(lib=v1, size=16):
@@ -239,9 +233,7 @@ def test_hand_written_datasets_decode_once(folder, name, workers, log):
         DataLoader(DATASETS[name](folder, log), 5, True, num_workers=workers) for _ in "12"
     )
     assert_same(ours := speed_up(ours), stock)
-    fetches(log), list(ours)
-    assert len(fetches(log)) <= 4 + (name == "a random substitute")  # Its item is never stored
-    assert "cache: on" in repr(ours.dataset)
+    assert decodes(ours) == 0
 
 
 def with_one_state(self, image, index):
@@ -252,7 +244,6 @@ def with_one_state(self, image, index):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.filterwarnings("ignore:.*seeds a random generator")
 def test_a_step_may_draw_from_a_generator_that_the_fetch_seeds(folder, workers):
     def make():
         own = random.Random()
@@ -261,7 +252,7 @@ def test_a_step_may_draw_from_a_generator_that_the_fetch_seeds(folder, workers):
         )
         return Files(folder, steps, lambda d, x, i: (own.seed(i), d.tfms(x))[1])
 
-    assert "seeds a random generator" in compare(make, num_workers=workers)
+    assert f"{COUNT} items" in compare(make, num_workers=workers)
 
 
 def with_one_seed(self, image, index):
@@ -296,10 +287,9 @@ USES = {
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("use", USES)
-def test_a_dataset_that_works_on_the_result_stays_right_and_is_told_once(folder, use, workers):
-    with data.said() as said:
-        compare(lambda: Files(folder, recipe(), USES[use]), num_workers=workers)
-    assert ["cut it by hand" in each for each in said] == [True]
+def test_a_dataset_may_do_anything_with_the_result(folder, use, workers):
+    shown = compare(lambda: Files(folder, recipe(), USES[use]), num_workers=workers)
+    assert f"{COUNT} items" in shown
 
 
 def occluding(self, image, index):
@@ -316,7 +306,7 @@ def closing(self, image, index):
 
 @pytest.mark.parametrize("finish", [occluding, closing])
 def test_an_argument_may_be_edited_or_closed_after_the_call(folder, finish):
-    assert f"on, {COUNT} items" in compare(lambda: Files(folder, recipe(), finish), num_workers=1)
+    assert f"{COUNT} items" in compare(lambda: Files(folder, recipe(), finish), num_workers=1)
 
 
 def rarely_in_place(image, target):
@@ -347,24 +337,23 @@ def holding_a_step(folder):
     return dataset
 
 
-def counting(self, image, index):
+def with_a_counter(self, image, index):
     self.seen = getattr(self, "seen", 0) + 1
     return self.tfms(image), self.seen
 
 
-UNCACHEABLE = {
+EFFECTS = {
     "a target edited in place": lambda f: Files(f, rarely_in_place, with_a_target),
     "a loop": lambda f: Files(f, lambda x: [1] * random.randrange(3), until_some_are_left),
     "a step that it holds": holding_a_step,
-    "a counter": lambda f: Files(f, recipe(), counting),
+    "a counter": lambda f: Files(f, recipe(), with_a_counter),
 }
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("name", UNCACHEABLE)
-def test_what_a_cache_would_get_wrong_is_left_alone(folder, name, workers):
-    with data.said():
-        assert "cache: off" in compare(lambda: UNCACHEABLE[name](folder), num_workers=workers)
+@pytest.mark.parametrize("name", EFFECTS)
+def test_a_dataset_may_have_side_effects(folder, name, workers):
+    assert "Pillow's decoding" in compare(lambda: EFFECTS[name](folder), num_workers=workers)
 
 
 def test_no_class_joins_the_users_registry_and_a_length_is_not_needed(folder):
@@ -403,12 +392,6 @@ def test_a_collate_object_or_method_can_still_be_set():
     ] * 3
 
 
-def test_it_checks_itself(folder, monkeypatch):
-    monkeypatch.setattr(fusing, "_crop", lambda step, array: array[:, :8, :8])
-    shown = compare(lambda: ImageFolder(folder, v1.Compose([v1.RandomCrop(8), v1.ToTensor()])))
-    assert "cache: off, since item" in shown
-
-
 def test_a_step_with_a_generator_that_cannot_be_seen_is_not_frozen(folder):
     steps = v1.Compose(
         [
@@ -419,7 +402,6 @@ def test_a_step_with_a_generator_that_cannot_be_seen_is_not_frozen(folder):
     )
     loader = speed_up(DataLoader(ImageFolder(folder, steps), COUNT))
     assert not next(iter(loader))[0].equal(next(iter(loader))[0])
-    assert "two fetches of one item" in repr(loader.dataset)
 
 
 def test_an_error_in_a_step_is_the_datasets_to_raise_or_handle(folder):
@@ -448,8 +430,8 @@ def test_it_follows_changes_and_a_new_augmentation_keeps_the_cache(folder, worke
         lambda d: d.tfms.transforms[-1].mean.__setitem__(0, 0.1),
         lambda d: d.tfms.transforms.insert(1, v1.RandomRotation(9)),
     ):
-        change(ours.dataset), change(stock.dataset), fetches(log), list(ours)
-        assert len(fetches(log)) < 10
+        change(ours.dataset), change(stock.dataset)
+        assert decodes(ours) == 0
         assert_same(ours, stock)
     assert original.tfms is ours.dataset.tfms
     NORMAL[0][0] = 0.4
@@ -485,7 +467,7 @@ def test_without_room_it_still_fuses(folder, bound):
     stock = DataLoader(ImageFolder(folder, recipe()), 5, num_workers=1)
     with data.said() as said:
         assert_same(ours := speed_up(stock, max_bytes=bound), stock)
-    assert (["is full" in each for each in said], "(fused)" in repr(ours.dataset)) == ([True], True)
+    assert (["is full" in each for each in said], "fused:" in repr(ours.dataset)) == ([True], True)
 
 
 @pytest.mark.parametrize("lib", [v1, v2])
@@ -513,9 +495,10 @@ class Stream(IterableDataset):
 
 def test_what_it_cannot_speed_up_it_leaves_alone():
     stream = speed_up(DataLoader(Stream(), 4, num_workers=1))
-    assert (type(stream.dataset), [x.tolist() for x in stream][-1]) == (Stream, [4, 5, 6])
-    assert "in memory already" in compare(lambda: TensorDataset(torch.arange(9)))
-    assert "every fetch moves" in compare(lambda: data.Made(9, lambda index: random.random()))
+    assert (isinstance(stream.dataset, Stream), isinstance(stream.dataset, Sized)) == (True, False)
+    assert [x.tolist() for x in stream][-1] == [4, 5, 6]
+    assert "nothing so far" in compare(lambda: TensorDataset(torch.arange(9)))
+    assert "nothing so far" in compare(lambda: data.Made(9, lambda index: random.random()))
     unbatched = DataLoader([[1, 2], [3, 4]], None, num_workers=1)
     assert list(speed_up(unbatched)) == list(unbatched)
     lambdas = speed_up(DataLoader(data.Made(3, lambda index: lambda: index), 3, collate_fn=list))
@@ -524,9 +507,115 @@ def test_what_it_cannot_speed_up_it_leaves_alone():
         speed_up([1, 2])
 
 
-def test_the_cache_goes_off_where_fetching_is_cheaper():
-    large = torch.zeros(200_000)
-    assert "cheaper than the cache" in compare(lambda: data.Made(40, lambda index: large))
+class Pictures(IterableDataset):
+    "Shuffles its open images in a buffer, as webdataset does."
+
+    def __init__(self, folder):
+        self.files, self.tfms = sorted(folder.glob("*/*")), recipe()
+
+    def __len__(self):
+        return len(self.files)
+
+    def __iter__(self):
+        waiting = []
+        for file in self.files:
+            waiting.append(Image.open(file).convert("RGB"))
+            if len(waiting) > 3:
+                yield self.tfms(waiting.pop(random.randrange(4)))
+        yield from map(self.tfms, waiting)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_streams_images_are_decoded_once(folder, workers):
+    stock = DataLoader(Pictures(folder), 5, num_workers=workers)
+    assert_same(ours := speed_up(stock), stock)
+    assert (decodes(ours), len(ours), len(pickle.loads(pickle.dumps(ours)))) == (0, 5, 5)
+
+
+def test_images_after_a_long_run_of_other_items_are_still_remembered(folder):
+    dataset = ConcatDataset([[(torch.zeros(3, 16, 16), 0)] * 2000, *[Files(folder, recipe())] * 30])
+    ours = speed_up(DataLoader(dataset, 50))
+    assert (decodes(ours) < 400, f"{COUNT} items" in repr(ours.dataset)) == (True, True)
+
+
+def test_state_outside_the_dataset_and_a_replaced_file_take_effect(tmp_path, monkeypatch):
+    def labelled(self, image, index):
+        return self.tfms(image), int(os.getenv("LABEL", 0))
+
+    stock = DataLoader(Files(write_folder(tmp_path, 6), recipe(), labelled), 4, num_workers=1)
+    assert_same(ours := speed_up(stock), stock)
+    monkeypatch.setenv("LABEL", "1")
+    Image.new("RGB", (20, 20), "red").save(tmp_path / "0/0.jpg")
+    assert_same(ours, stock)
+
+
+def test_loaders_and_folds_share_their_entries(folder):
+    list(first := speed_up(DataLoader(ImageFolder(folder, recipe()), 5)))
+    fold = Subset(ImageFolder(folder, recipe(v2, 9)), range(9))
+    assert decodes(speed_up(DataLoader(fold, 4, num_workers=1))) == 0
+    assert f"{COUNT} items" in repr(first.dataset)
+
+
+def test_large_photographs_that_are_resized_first_keep_only_the_result(tmp_path):
+    steps = v1.Compose([v1.Resize(20), v1.RandomCrop(16), *floats(v1)])
+    stock = DataLoader(ImageFolder(write_folder(tmp_path, 8, (800, 600)), steps), 3, num_workers=1)
+    assert_same(ours := speed_up(stock), stock)
+    assert (decodes(ours), ours.dataset._cache.store.usage() < (8, 20_000)) == (0, True)
+
+
+def test_it_can_be_asked_again_with_other_options(folder):
+    rough = speed_up(DataLoader(ImageFolder(folder, recipe()), 5), exact=False, max_bytes=1e8)
+    options = speed_up(rough, exact=True).dataset._cache.options
+    assert (options.exact, options.max_bytes) == (True, 1e8)
+
+
+def keeping(self, image, index):
+    "Keeps each result, and later gives that or changes it."
+    kept = vars(self).setdefault("kept", {})
+    return kept[index].add_(1) if index in kept else kept.setdefault(index, self.tfms(image))
+
+
+def mixing(items):
+    batch = default_collate(items)
+    batch.mul_(0.5)
+    return batch + torch.stack(items[::-1])
+
+
+ROWS = {
+    "as it is": lambda d, x, i: d.tfms(x),
+    "in place": lambda d, x, i: d.tfms(x).mul_(i),
+    "turned in place": lambda d, x, i: d.tfms(x).transpose_(1, 2),
+    "a turned view": lambda d, x, i: d.tfms(x).mT if i % 5 == 0 else d.tfms(x),
+    "copied at times": lambda d, x, i: d.tfms(x) * 2 if i % 4 == 0 else d.tfms(x),
+    "twice": lambda d, x, i: (y := d.tfms(x), y),
+    "two views": lambda d, x, i: [d.tfms(x), d.tfms(x)][:: 1 if i % 7 else -1],
+    "kept": keeping,
+}
+
+
+@pytest.mark.parametrize("name", [*ROWS, "a collate function"])
+def test_what_is_written_straight_into_the_batch_is_the_batchs_own(folder, name):
+    def epochs(loader):
+        torch.manual_seed(0)
+        found = []
+        for batch in itertools.chain(loader, loader, loader):
+            for _, tensor in named_tensors(batch, remove_duplicate=False):
+                found.append(tensor.clone())
+                tensor.zero_()
+        return found
+
+    options = {"num_workers": 1, "persistent_workers": True}
+    options["collate_fn"] = None if name in ROWS else mixing
+    dataset = Files(folder, recipe(size=48), ROWS.get(name, ROWS["as it is"]))
+    ours, stock = (DataLoader(dataset, 5, shuffle=True, **options) for _ in "12")
+    torch.testing.assert_close(epochs(speed_up(ours)), epochs(stock), rtol=0, atol=0)
+
+
+def test_fused_results_are_never_stacked(folder):
+    loader = speed_up(DataLoader(ImageFolder(folder, recipe(size=48)), 5, num_workers=1))
+    with counting(torch, "stack") as stacks:
+        assert len(list(loader)) == 5
+    assert stacks == [0]
 
 
 def test_a_cached_dataset_does_the_same(folder):
@@ -536,8 +625,6 @@ def test_a_cached_dataset_does_the_same(folder):
         True,
         cached,
     )
-    with pytest.raises(TensorcastError, match="every fetch moves"):
-        CachedDataset(Files(folder, recipe(), USES["a method"]))[0]
 
 
 class Doubled(CachedDataset):
@@ -583,11 +670,36 @@ data.transform = transforms.Compose([lambda x: 3 * x])
 options = dict(num_workers=1, multiprocessing_context="{}")
 options["collate_fn"] = lambda items: Batch(torch.stack([each.x for each in items]))
 loader = torch.utils.data.DataLoader(data, 2, **options)
-loader = tc.speed_up(loader)
+loader = tc.speed_up(loader, version=1)
 for _ in range(2):
     assert [(type(b), b.x.tolist()) for b in loader] == [(Batch, [0, 3]), (Batch, [6, 9])]
 assert "4 items" in repr(loader.dataset) and type(loader.dataset[1]) is Batch
 """
+
+
+JOB = """
+import sys, torch, tensorcast
+from torchvision import datasets, transforms as T
+steps = T.Compose([T.RandomResizedCrop(16), T.ToTensor()])
+images = datasets.ImageFolder(sys.argv[1], steps)
+options = dict(num_workers=1, multiprocessing_context=sys.argv[2])
+options["persistent_workers"] = sys.argv[2] == "spawn"
+def epochs(loader):
+    torch.manual_seed(0)
+    return torch.cat([x for _ in range(2) for x, _ in loader])
+ours = tensorcast.speed_up(torch.utils.data.DataLoader(images, 4, **options))
+options["multiprocessing_context"] = "fork"
+assert epochs(ours).equal(epochs(torch.utils.data.DataLoader(images, 4, **options)))
+print(ours.dataset)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_the_kernels_reach_the_workers_of_the_second_epoch(folder, method):
+    command = [sys.executable, "-c", JOB, folder, method]
+    shown = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert (f"{COUNT} items" in shown, "kernels: on" in shown) == (True, True)
 
 
 @pytest.mark.slow

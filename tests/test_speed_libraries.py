@@ -12,6 +12,7 @@ import test_speed
 import torch
 from cached import fetches, log, no_warning, temp  # noqa: F401
 from launch import torchrun
+from pictures import decodes
 from test_speed import COUNT, Files, assert_same, compare, folder, recipe  # noqa: F401
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
@@ -34,7 +35,7 @@ def test_timm(folder, options, workers):
         lambda: ImageDataset(str(folder), transform=create_transform(16, **options)),
         num_workers=workers,
     )
-    assert (f"on, {COUNT} items" in shown, "MaybeToTensor (fused)" in shown) == (True, True)
+    assert (f"{COUNT} items" in shown, "MaybeToTensor, Normalize" in shown) == (True, True)
 
 
 def test_timms_own_loaders(folder):
@@ -73,9 +74,9 @@ def reseed(worker):
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "worker_init_fn": reseed}])
 def test_albumentations(folder, options):
     shown = compare(lambda: Files(folder, augmenting(), with_a_mask), **options)
-    assert (f"on, {COUNT} items" in shown, "Resize (cached)" in shown) == (True, True)
+    assert f"{COUNT} items" in shown
     boxes = {"bbox_params": alb.BboxParams("pascal_voc", label_fields=[])}
-    assert f"on, {COUNT} items" in compare(
+    assert f"{COUNT} items" in compare(
         lambda: Files(folder, augmenting(**boxes), with_boxes), **options
     )
 
@@ -113,10 +114,9 @@ def test_monai(tmp_path, workers, lazy):
         return data.DataLoader(data.Dataset(files, pipeline), workers, batch_size=4, shuffle=True)
 
     assert_same(ours := speed_up(make()), make())
-    assert ("6 items" in repr(ours.dataset), "LoadImaged (cached)" in repr(ours.dataset)) == (
-        True,
+    assert ("6 items" in repr(ours.dataset), "ScaleIntensityd" in repr(ours.dataset)) == (
         not lazy,
-    )
+    ) * 2
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -147,8 +147,76 @@ def test_monais_segmentation_recipe_on_nifti_files_is_cached_and_kept(tmp_path, 
     for _ in range(2):
         assert_same(ours := speed_up(make(), folder=tmp_path / "kept"), make())
         assert "6 items" in repr(ours.dataset)
-        assert "Spacingd (cached)" in repr(ours.dataset)
-    assert len([*tmp_path.glob("kept/*/*")]) == 1
+        assert "Orientationd, Spacingd" in repr(ours.dataset)
+    assert len([*tmp_path.glob("kept/*/*.values")]) == 1
+    nibabel.save(nibabel.Nifti1Image(volume[::-1].copy(), np.eye(4)), files[0]["x"])
+    assert_same(speed_up(make(), folder=tmp_path / "kept"), make())
+
+
+def test_monais_steps_end_at_the_users_own_and_follow_their_settings(tmp_path):
+    from monai import data, transforms
+
+    np.save(file := tmp_path / "x.npy", np.arange(8, dtype="f4").reshape(1, 2, 2, 2))
+    calls = []
+    steps = [transforms.LoadImage(), transforms.ShiftIntensity(1), transforms.Flip(0)]
+    steps += [transforms.Lambda(lambda x: calls.append(1) or x), transforms.ShiftIntensity(1)]
+    dataset = data.Dataset([str(file)], transforms.Compose(steps))
+    ours = speed_up(DataLoader(dataset))
+    for offset in (1, 1, 5):
+        steps[1].offset = offset
+        assert next(iter(ours))[0].equal(dataset[0])
+    assert (len(calls), "2 items" in repr(ours.dataset)) == (6, True)
+    steps[1].offset = 1
+    assert steps[2].inverse(ours.dataset[0])[0, 0, 0, 0] == 2
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_hugging_faces_images(folder, streams):
+    import datasets
+
+    images = [{"bytes": file.read_bytes(), "path": None} for file in sorted(folder.glob("*/*"))]
+    rows = datasets.Dataset.from_dict({"image": images}).cast_column("image", datasets.Image())
+    steps = recipe(size=48)
+    if streams:
+        rows = rows.to_iterable_dataset().map(
+            lambda row: {"x": steps(row["image"])}, remove_columns="image"
+        )
+    else:
+        rows = rows.with_transform(lambda batch: {"x": [*map(steps, batch["image"])]})
+    stock = DataLoader(rows, 5, num_workers=1)
+    assert_same(ours := speed_up(stock), stock)
+    assert decodes(ours) == 0
+
+
+class Resumable(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return Counting()
+
+
+class Counting:
+    count = 0
+
+    def __next__(self):
+        self.count += 1
+        return self.count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchdata_resumes_a_stream(workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    first, second = (
+        speed_up(StatefulDataLoader(Resumable(), 2, num_workers=workers)) for _ in "12"
+    )
+    assert next(iter(first)).tolist() == [1, 2]
+    second.load_state_dict(first.state_dict())
+    assert next(iter(second)).tolist() == [3, 4]
 
 
 def test_accelerate_prepares_it_and_fastai_is_sent_to_its_callback(folder):
@@ -198,9 +266,7 @@ def test_in_a_real_kernel(method):
 def test_lightning_shards_it_and_the_ranks_share_its_cache(folder, log):
     result = torchrun(__file__, str(folder), str(log))
     assert result.stdout.count("passed") == 2, result.stderr
-    # At most, a rank repeats 8 misses, makes 3 items both ways, and checks its first hit and one
-    # in each of the 3 later epochs.
-    assert len(fetches(log)) <= COUNT + 2 * (8 + 2 * 3 + 1 + 3)
+    assert len(fetches(log)) == 4 * COUNT
 
 
 if __name__ == "__main__":

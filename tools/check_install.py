@@ -13,7 +13,7 @@ CHECKS = """
 import importlib, importlib.resources, importlib.util, sys, tensorcast
 assert tensorcast.__file__.startswith(sys.prefix)
 assert importlib.resources.files(tensorcast).joinpath("py.typed").is_file()
-assert importlib.util.find_spec("fastcore") is None and "lmdb" not in sys.modules
+assert importlib.util.find_spec("fastcore") is None and not {"lmdb", "numba"} & sys.modules.keys()
 assert tensorcast.CachedDataset([7])[0] == 7
 assert list(tensorcast.speed_up(torch.utils.data.DataLoader([7], num_workers=1))) == [7]
 for extra in ("fastai", "lightning", "accelerate", "transformers"):
@@ -26,7 +26,7 @@ for extra in ("fastai", "lightning", "accelerate", "transformers"):
 """
 
 
-def check(route: str, torch: str, folder: Path) -> None:
+def check(route: str, torch: str, demo: bool, folder: Path) -> None:
     def run(*command: str | Path) -> None:
         subprocess.run(command, cwd=folder, check=True)
 
@@ -43,13 +43,26 @@ def check(route: str, torch: str, folder: Path) -> None:
     example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[-1]
     run(folder / "env/bin/python", "-I", "-W", "ignore", "-c", example + CHECKS)
     print(f"{route}: installed, and ran the README's example on torch {torch}")
+    if demo:
+        run(
+            folder / "env/bin/pip",
+            "install",
+            "--quiet",
+            f"torch=={torch}",
+            "torchvision",
+            "scikit-learn",
+        )
+        script = [ROOT / "tools/run_notebook.py", ROOT / "nbs/tutorials/00_slow_loader.ipynb"]
+        for method in ("fork", "forkserver", "spawn"):
+            run(folder / "env/bin/python", "-I", *script, method)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("routes", nargs="+", choices=["wheel", "sdist", "git"])
     parser.add_argument("--torch", default="2.13.0", help="a release other than the tests' own")
+    parser.add_argument("--demo", action="store_true", help="also run the demo there")
     args = parser.parse_args()
     for route in args.routes:
         with tempfile.TemporaryDirectory() as folder:
-            check(route, args.torch, Path(folder).resolve())
+            check(route, args.torch, args.demo, Path(folder).resolve())

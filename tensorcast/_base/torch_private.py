@@ -255,7 +255,7 @@ def operator_calling(operator: Any, function: Callable[..., Any]) -> Any:
     cls = torch._ops.OpOverloadPacket
     if type(operator) is not cls:
         return None
-    result = object.__new__(type(cls.__name__, (cls,), {"__call__": staticmethod(function)}))
+    result: Any = object.__new__(type(cls.__name__, (cls,), {"__call__": staticmethod(function)}))
     vars(result).update(vars(operator))
     return result
 

@@ -98,7 +98,7 @@ def encode(item: Any) -> bytes | None:
         return None
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise TensorcastError(
-            f"an item must pickle to be copied or kept, and this one does not: {error}. Make that part "
+            f"an item must pickle to be copied, and this one does not: {error}. Make that part "
             "in `transform`, or define its class at the top of a module."
         ) from error
 

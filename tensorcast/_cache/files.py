@@ -23,20 +23,16 @@ from torch.utils.data import ConcatDataset, Subset
 from .._base.foreign import TABLE, is_array
 
 # %% ../../nbs/internals/cache/56_files.ipynb #b1f11000
-_READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-
-
 def file_bytes(path: Any) -> bytes | None:
     "`None` unless it is an ordinary file that can be read. It takes half the time of `open`."
     try:
-        descriptor = os.open(path, _READING)
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             size = os.lseek(descriptor, 0, os.SEEK_END)
-            os.lseek(descriptor, 0, os.SEEK_SET)
-            data = os.read(descriptor, size + 1)
+            data = os.pread(descriptor, size + 1, 0)
         finally:
             os.close(descriptor)
-    except (OSError, TypeError, ValueError, OverflowError):
+    except (OSError, TypeError, ValueError, OverflowError, AttributeError):  # The last, on Windows
         return None
     return data if len(data) == size else None
 

@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['is_fixed_albumentation', 'holdings', 'generators_of']
 
-# %% ../../nbs/internals/cache/55_holdings.ipynb #6402bd86
-from collections import deque
+# %% ../../nbs/internals/cache/55_holdings.ipynb #ae4a6d4b
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
+from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
+
+from torch import Tensor
 
 from .._base.foreign import ALBUMENTATIONS_FIXED, ALBUMENTATIONS_STEP
 from .._base.randomness import Generators, is_generator
@@ -30,11 +33,9 @@ _ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__call__")
 
 @lru_cache(maxsize=1024)
 def _is_followed(cls: type) -> bool:
-    return cls is not ModuleType and kind_of(cls).leaf not in (
-        Leaf.LOADER,
-        Leaf.TRAINER,
-        Leaf.OPTIMIZER,
-    )
+    if issubclass(cls, ModuleType | PurePath | Tensor):
+        return False
+    return kind_of(cls).leaf not in (Leaf.LOADER, Leaf.TRAINER, Leaf.OPTIMIZER)
 
 # %% ../../nbs/internals/cache/55_holdings.ipynb #7031e24f
 def _named_by(function: FunctionType) -> Iterator[Any]:
@@ -44,11 +45,21 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
     if "-packages" not in function.__code__.co_filename:
         yield from map(function.__globals__.get, function.__code__.co_names)
 
+# %% ../../nbs/internals/cache/55_holdings.ipynb #512647ff
+def _members(cls: type) -> list[Any]:
+    "Its data, and the methods through which an item is made."
+    members = [pair for base in cls.__mro__[:-1] for pair in vars(base).items()]
+    is_data = [not (hasattr(type(x), "__get__") or name[:2] == "__") for name, x in members]
+    return [
+        x for (name, x), keeps in zip(members, is_data, strict=True) if keeps or name in _ENTRIES
+    ]
+
 # %% ../../nbs/internals/cache/55_holdings.ipynb #d963bf66
 def _parts(value: Any) -> Iterable[Any]:
     cls: Any = type(value)
-    if cls in (list, tuple, dict):
-        return [*islice(value.values() if cls is dict else value, 32)]
+    if cls in (list, tuple, dict, OrderedDict):
+        values = value.values() if isinstance(value, dict) else value
+        return [*islice(values, 32 if len(value) <= 32 else 4)]
     if cls is FunctionType:
         return _named_by(value)
     if cls is MethodType:
@@ -56,21 +67,19 @@ def _parts(value: Any) -> Iterable[Any]:
     if cls is partial:
         return value.func, value.args, value.keywords
     if issubclass(cls, type):
-        members = [pair for base in value.__mro__[:-1] for pair in vars(base).items()]
-        return [
-            x for name, x in members if name in _ENTRIES or not (callable(x) or name[:2] == "__")
-        ]
+        return _members(value)
     if not _is_followed(cls) or (ALBUMENTATIONS_STEP.covers(cls) and is_fixed_albumentation(value)):
         return ()
     attributes = get_attributes(value)
-    return [*attributes.values(), cls] if hasattr(value, "__dict__") else attributes.values()
+    values = [x for x in attributes.values() if type(x) not in (dict, OrderedDict, set) or x]
+    return [*values, cls] if hasattr(value, "__dict__") else values
 
 # %% ../../nbs/internals/cache/55_holdings.ipynb #ddd0ef63
-def holdings(root: object) -> list[Any]:
+def holdings(root: object, most: int = 2000) -> list[Any]:
     "The nearest objects that `root` leads to."
     found = {id(root): root}
     waiting = deque([root])
-    while waiting and len(found) < 2000:
+    while waiting and len(found) < most:
         for part in _parts(waiting.popleft()):
             if type(part) not in SCALARS and id(part) not in found:
                 found[id(part)] = part
@@ -78,5 +87,5 @@ def holdings(root: object) -> list[Any]:
     return [*found.values()]
 
 # %% ../../nbs/internals/cache/55_holdings.ipynb #80ee452f
-def generators_of(root: object) -> Generators:
-    return Generators(each for each in holdings(root) if is_generator(type(each)))
+def generators_of(root: object, most: int = 2000) -> Generators:
+    return Generators(each for each in holdings(root, most) if is_generator(type(each)))

@@ -87,7 +87,7 @@ class Index:
             return False
 
     def refresh(self) -> None:
-        "Open the present file, unless this process has it open. A failure is tried again each time."
+        "Open the present file, unless this process has it open. A failure is tried again."
         if self.is_current():
             return
         import lmdb
@@ -150,7 +150,7 @@ class Index:
 
     @contextmanager
     def writing(self) -> "Iterator[Transaction | None]":
-        "A transaction, in which no other process reads or writes. `None` if that cannot be had now."
+        "A transaction, in which no other process reads or writes. `None` if it cannot be had."
         with _THREADS:
             if not (self.env and self.handle and self._lock(self.handle, fcntl.LOCK_EX)):
                 yield None

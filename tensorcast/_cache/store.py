@@ -58,7 +58,7 @@ _COUNT = b"count"
 _SEGMENTS = 16  # In a full store
 
 
-def _has_body(place: bytes | None) -> bool:
+def _has_body(place: bytes | memoryview | None) -> bool:
     if place is None or len(place) != _PLACE.size:
         return False
     _, _, middle, end, _ = _PLACE.unpack(place)

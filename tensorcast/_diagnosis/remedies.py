@@ -103,8 +103,8 @@ def tried(loader: Any, remedy: Remedy, seconds: float, cache_items: Any) -> Iter
     yield measured._replace(run=measured.run._replace(batch=None))
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #0829be6f
-_VOUCHED = """Whole items are kept, and your own code is skipped. Use it only if the items are the same in every \
-epoch, and change the version whenever they change."""
+_VOUCHED = """Whole items are kept, and your own code is skipped. Use it only if the items are \
+the same in every epoch, and change the version whenever they change."""
 _DRAWS = "Random draws then come from other seeds."
 
 

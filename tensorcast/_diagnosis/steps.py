@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from .._base.foreign import is_image
 from .._base.randomness import Generators
-from .._cache.holdings import generators_of
+from .._cache.holdings import generators_of, is_fixed_albumentation
 from .._cache.options import Options
 from .timing import Setup
 from .._fetching.cache import Cache, Caller, Served
@@ -46,7 +46,7 @@ class _Clock:
                 began = perf_counter()
                 value = apply(place, value)
                 self.seconds[label] += perf_counter() - began
-                if self.generators.states() != states:
+                if self.generators.states() != states and not is_fixed_albumentation(step):
                     self.random.add(label)
         finally:
             self.is_running = False

@@ -28,11 +28,12 @@ def say_full(notes: Notes, fetch: Fetch, count: int, length: int) -> None:
     notes.warn("full", _FULL.format(entries, int(1.1 * needed) + 200_000))
 
 # %% ../../nbs/internals/fetching/81_advice.ipynb #4735d06e
-_OWN_WORK = """this dataset spends its time on work that is not remembered, since only a library's decoding \
-is. If its items are the same in every epoch, vouch for that, and they are kept whole: {}."""
-_FROZEN = """the dataset's own random generators start from the same state in every worker or epoch, so its \
-augmentation repeats, with or without tensorcast. Seed them in `worker_init_fn`, as in \
-`get_worker_info().dataset.transform.set_random_seed(torch.initial_seed() % 2**32)` for \
+_OWN_WORK = """this dataset spends its time on work that is not remembered, since only a \
+library's decoding is. If its items are the same in every epoch, vouch for that, and they are kept \
+whole: {}."""
+_FROZEN = """the dataset's own random generators start from the same state in every worker or \
+epoch, so its augmentation repeats, with or without tensorcast. Seed them in `worker_init_fn`, as \
+in `get_worker_info().dataset.transform.set_random_seed(torch.initial_seed() % 2**32)` for \
 albumentations. For MONAI, use `monai.data.DataLoader`."""
 
 
@@ -46,7 +47,7 @@ class Watch:
         self.length = length
         self.line = line  # That adds `version=`, if it could be added
         self.is_asked = is_asked  # The user has asked for a cache, and not just for speed
-        self.generators = generators_of(dataset)
+        self.generators = generators_of(dataset, most=200)
         self.before = self.generators.states()
         self.began = 0.0
         self.count = 0

@@ -25,6 +25,7 @@ from .._cache.store import Store
 from .advice import Watch, say_full
 from .items import WholeItems, identity_of, length_of
 from .._hooks import decoders, draws, fastai, monai, pillow, steps  # noqa: F401
+from .._hooks.moves import check_moves
 from .._hooks.scope import Fetch, hooked
 from .._images.arrays import KERNELS, kernels, load_kernels
 from .._loading.spawning import preload_in_forkserver
@@ -118,13 +119,13 @@ class Cache:
         process.unhooked_items = 0
         return False
 
-    def _begin(self) -> _Process:
+    def _begin(self, count: int) -> _Process:
         if self.process.pid != os.getpid():
             self.process = _Process()
         process = self.process
         if process.seconds_without_kernels and not kernels.verdict:
             workers = process.worker.num_workers if process.worker else 1
-            is_later_epoch = 0 < length_of(self.dataset) <= process.items * workers
+            is_later_epoch = 0 < length_of(self.dataset) < (process.items - count) * workers
             if is_later_epoch or process.seconds_without_kernels > _PATIENCE:
                 load_kernels()
         elif KERNELS in sys.modules and not kernels.verdict:
@@ -162,7 +163,7 @@ class Cache:
     @contextmanager
     def fetching(self, count: int, asked: object = None) -> Iterator[Fetch]:
         "The scope for `count` items. `asked` is the loader's dataset, if they are to be its batch."
-        process = self._begin()
+        process = self._begin(count)
         rows = (
             Rows(asked, count, process.wasted_slots)
             if process.worker and asked is not None
@@ -244,8 +245,8 @@ class Cache:
         self.process.facts.discard(("full", "full"))
 
 # %% ../../nbs/internals/fetching/82_cache.ipynb #ebfe271e
-_BATCHWISE = """the dataset's `__getitems__` does not give one item for each index, so its items cannot be kept \
-or transformed one by one. Move the work on whole batches into `collate_fn`."""
+_BATCHWISE = """the dataset's `__getitems__` does not give one item for each index, so its items \
+cannot be kept or transformed one by one. Move the work on whole batches into `collate_fn`."""
 
 
 def _fetches_batches(dataset: Any) -> bool:
@@ -313,6 +314,7 @@ def _before_fork() -> None:
         and any(cache._wants_kernels() for cache in [*_LIVING])
     ):
         load_kernels()
+        check_moves()
 
 # %% ../../nbs/internals/fetching/82_cache.ipynb #b9e12d51
 if hasattr(os, "register_at_fork"):  # Windows has no fork

@@ -68,10 +68,10 @@ def _is_failure(item: Any) -> bool:
     return item is None or (type(item) is tuple and bool(item) and all(x is None for x in item))
 
 # %% ../../nbs/internals/fetching/80_items.ipynb #212fbf3f
-_DIFFERS = """item {!r:.60} differs from the one in the cache, {}. Items that came before it may have been out of \
-date. Change `version` whenever the items change, or leave it out."""
-_RANDOM = """every item is random, so `version=` keeps none of them whole. Cut the dataset before its \
-random part: `CachedDataset(fixed_part, random_part, version=...)`."""
+_DIFFERS = """item {!r:.60} differs from the one in the cache, {}. Items that came before it may \
+have been out of date. Change `version` whenever the items change, or leave it out."""
+_RANDOM = """every item is random, so `version=` keeps none of them whole. Cut the dataset before \
+its random part: `CachedDataset(fixed_part, random_part, version=...)`."""
 
 
 class WholeItems:

@@ -19,7 +19,7 @@ from torch import Tensor
 from .._base.torch_private import operator_calling
 from .._cache.encoding import array_entry, array_in
 from .._cache.files import file_bytes
-from .._cache.store import key_for
+from .._cache.store import Entry, key_for
 from .scope import HOOKS, Fetch, Hook, hook, in_a_fetch
 
 # %% ../../nbs/internals/hooks/73_decoders.ipynb #b8e7b949
@@ -32,12 +32,13 @@ def _remembered(
 ) -> NDArray[Any] | None:
     key = key_for(call, data)
     if entry := fetch.recall(key):
-        return array_in(entry).copy("K")
+        return array_in(Entry(entry.head, np.array(entry.body).data))
     array = decode()
     if array is not None and fetch.store.is_full:
         fetch.nbytes += array.nbytes
-    elif array is not None and array.size and is_unchanged():
-        fetch.keep(key, array_entry(array.copy("K")))
+    elif array is not None and np.may_share_memory(array, array.ravel("K")) and is_unchanged():
+        head, body = array_entry(array)  # It has no gaps, or `ravel` would have copied it
+        fetch.keep(key, Entry(head, bytes(body)))
     return array
 
 # %% ../../nbs/internals/hooks/73_decoders.ipynb #15d89a82
@@ -81,11 +82,9 @@ def _decode(
     is_bytes = type(data) is Tensor and data.dtype is torch.uint8 and data.is_cpu and data.ndim == 1
     if not is_bytes or options or not {*map(type, rest)} <= {int, bool}:
         return NotImplemented
-    if (
-        not data.is_contiguous()
-        or torch.jit.is_tracing()
-        or torch.overrides.has_torch_function([data])
-    ):
+    if not data.is_contiguous() or torch.overrides.has_torch_function([data]):
+        return NotImplemented
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return NotImplemented
     fetch.facts.add(("remembered", "torchvision's decoding"))
     call = name, sys.modules["torchvision"].__version__, rest

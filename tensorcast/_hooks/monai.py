@@ -121,7 +121,7 @@ def _compose(
         return NotImplemented
     others = takewhile(lambda step: not _LOADING.covers(type(step)), steps[len(loaders) :])
     own = takewhile(lambda step: package_of(type(step)) == "monai", [*loaders, *others])
-    fixed = [*takewhile(bool, map(_described, own))]
+    fixed: list[Any] = [*takewhile(bool, map(_described, own))]
     inputs = _described(data)
     digests = _digests(loaders, data)
     if not (fixed and inputs and digests):

@@ -5,21 +5,37 @@
 # %% auto #0
 __all__ = ['running', 'HOOKS', 'Fetch', 'unhooked', 'Hook', 'in_a_fetch', 'is_own', 'hook', 'hooked']
 
-# %% ../../nbs/internals/hooks/70_scope.ipynb #1d5cc0c5
+# %% ../../nbs/internals/hooks/70_scope.ipynb #cbd8996b
+import gc
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from threading import Thread
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
 from .._base.locks import fork_safe_lock
 from .._cache.store import Entry, Store
+from .._images.pixels import Deferred
 from .._pool.rows import Rows
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# %% ../../nbs/internals/hooks/70_scope.ipynb #1b2086d9
+def _make_real(references: "list[weakref.ref[Image]]") -> None:
+    "An image that only a cycle holds, as from a caught error, is not worth its pixels."
+    for generation in (0, 1):
+        if any(type(getattr(each(), "_im", None)) is Deferred for each in references):
+            gc.collect(generation)
+    for image in [each() for each in references]:
+        if type(core := getattr(image, "_im", None)) is Deferred:
+            image._im = core.real()  # type: ignore[union-attr]
 
 # %% ../../nbs/internals/hooks/70_scope.ipynb #c280a302
 class Fetch:
@@ -29,7 +45,9 @@ class Fetch:
         self.store = store
         self.resizes = resizes  # What the latest resizes were like. It lasts from batch to batch
         self.rows = rows
-        self.endings: list[Callable[[], None]] = []  # To call as this item ends, the last first
+        self.images: list[weakref.ref[Image]] = []  # This item's deferred ones
+        self.endings: list[Callable[[], None]] = []  # To call as this item ends
+        self.undispatched: set[object] = set()  # Calls for which a fastai transform has no method
         self.opened: dict[object, bytes] = {}  # Files that this item's decoders have read already
         self.facts: set[tuple[str, str]] = set()  # For `repr`: a topic and a text
         self.has_drawn = False  # A library's random step has run
@@ -54,7 +72,12 @@ class Fetch:
         self._new[key] = entry
 
     def end_item(self, instead: dict[bytes, Entry] | None = None) -> None:
-        "Make every image an ordinary one. `instead` are entries that make this item's own needless."
+        "Make every image an ordinary one. `instead` are entries to keep in place of the item's."
+        for image in self.images:
+            if image() is not None:
+                _make_real(self.images)
+                break
+        self.images.clear()
         while self.endings:
             self.endings.pop()()
         self.opened.clear()

@@ -21,7 +21,7 @@ from .._base.foreign import Foreign, package_of
 from .._base.torch_private import forward_hooks
 from .._batch.subclasses import alias
 from .deferring import is_loaded, new_image, pixels_of
-from .moves import draws_are_usual, is_move, moves_for, planner_for
+from .moves import has_usual_defaults, is_move, moves_for, planner_for
 from .scope import Fetch, hook, unhooked
 from .._images.arrays import Planes, kernels, look_up
 from .._images.pixels import Held, Pixels, whole
@@ -34,7 +34,7 @@ class _Table(NamedTuple):
 
     def applied(self, fetch: Fetch, planes: Planes) -> Tensor:
         channels, height, width = shape = planes.shape
-        result = None
+        result: NDArray[np.float32] | None = None
         if self.is_interleaved:
             result = np.empty((height, width, channels), np.float32).transpose(2, 0, 1)
         elif fetch.rows and self.cls is Tensor:
@@ -119,9 +119,10 @@ class _Plan:
         self.conversions = steps[len(moving) :]
         is_plain = not any(forward_hooks(steps)) and not any("forward" in vars(x) for x in steps)
         self.moves = moves_for(moving, of_tensor) if is_plain else None
-        for step in moving:
-            if planner_for(type(step)) is None:
-                fetch.facts.add(("off", f"{type(step).__name__} is not fused: it failed its check"))
+        classes: list[type] = [*map(type, moving)]
+        for cls in classes:
+            if planner_for(cls) is None:
+                fetch.facts.add(("off", f"{cls.__name__} is not fused: it failed its check"))
         self.fact = "fused", ", ".join(type(step).__name__ for step in steps)
         self.tables: dict[_Form, _Table | None] = {}
         settings = [
@@ -186,9 +187,11 @@ def _tensors_pixels(tensor: Tensor) -> Pixels | None:
 # %% ../../nbs/internals/hooks/75_steps.ipynb #3a01f0f8
 def _fused(fetch: Fetch, steps: Sequence[Any], value: Any) -> tuple[Any, int]:
     "The value after as many of these steps as can be fused, and their number."
-    cls = type(value)
+    cls: type = type(value)
     of_tensor = not _is_pillows(cls)
-    if (of_tensor and not (cls is Tensor or _IMAGE_TENSOR.includes(cls))) or not draws_are_usual():
+    if (
+        of_tensor and not (cls is Tensor or _IMAGE_TENSOR.includes(cls))
+    ) or not has_usual_defaults():
         return value, 0
     plan = _plan_for(steps, of_tensor, fetch)
     if plan.moves is None:
@@ -249,7 +252,8 @@ def _compose(fetch: Fetch, stock: Any, compose: Any, /, *inputs: Any, **options:
 # %% ../../nbs/internals/hooks/75_steps.ipynb #230de575
 @hook("torchvision.transforms.functional", "to_tensor")
 def _to_tensor(fetch: Fetch, stock: Any, pic: Any) -> Any:
-    if not (_is_pillows(type(pic)) and draws_are_usual() and (pixels := pixels_of(pic))):
+    cls: type = type(pic)
+    if not (_is_pillows(cls) and has_usual_defaults() and (pixels := pixels_of(pic))):
         return NotImplemented
     if not (table := _table_for([stock], _FORMS[pixels.mode])):
         return NotImplemented

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
@@ -47,7 +48,7 @@ kernels = Kernels()
 def core_on(memory: NDArray[np.uint8], mode: str) -> Core:
     "A core on an array of rows, columns and the bytes of a pixel. It is only for copying."
     height, width, depth = memory.shape
-    layout = mode, width * depth, 1
+    layout = "L" if mode == "1" else mode, width * depth, 1
     return sys.modules["PIL.Image"].core.map_buffer(memory, (width, height), "raw", 0, layout)
 
 # %% ../../nbs/internals/images/92_arrays.ipynb #ac58e581
@@ -77,7 +78,14 @@ def planes_of(core: Core) -> Planes:
 def core_of(planes: Planes) -> Core:
     if len(planes) == 1:
         return core_with(dense(planes)[0, :, :, None], "L")
-    return core_on(interleaved(planes, 4), "RGB").copy()
+    if planes.strides[::2] == (1, 4):  # They lie in a copy of Pillow's memory
+        memory = as_strided(planes, (*planes.shape[1:], 4), (planes.strides[1], 4, 1))
+        return core_with(np.ascontiguousarray(memory), "RGB")
+    kernels.requests += 1
+    if kernels.module:
+        return core_on(interleaved(planes, 4), "RGB").copy()
+    bands = [core_on(np.ascontiguousarray(plane)[:, :, None], "L") for plane in planes]
+    return sys.modules["PIL.Image"].core.merge("RGB", *bands)
 
 # %% ../../nbs/internals/images/92_arrays.ipynb #7572bad9
 def dense(planes: Planes) -> Planes:
@@ -183,7 +191,7 @@ def _copies_as_numpy(module: ModuleType) -> bool:
     tables = noise.random((3, 256), np.float32)
     floats = np.empty(planes.shape, np.float32)
     module.look_up(planes, tables, floats)
-    pairs = [
+    pairs: list[tuple[Any, Any]] = [
         (module.dense(planes), planes),
         (module.interleaved(planes, 3), memory[:, :, :3]),
         (floats, [table[plane] for table, plane in zip(tables, planes, strict=True)]),
