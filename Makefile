@@ -45,7 +45,7 @@ test-python: $(OTHER)/.ready
 
 # The oldest releases that settings.ini allows, and the first Pillow whose images can wait. They go
 # in front of the environment's own.
-OLDEST := lmdb==1.7.0 numba==0.61.0 xxhash==3.0.0 pillow==11.0.0
+OLDEST := lmdb==1.7.1 numba==0.61.0 xxhash==3.0.0 pillow==11.0.0
 .oldest/.ready: settings.ini $(VENV)/.dev
 	$(BIN)/pip install --quiet --upgrade --target .oldest $(OLDEST)
 	touch $@

@@ -259,7 +259,8 @@ def test_images_that_another_thread_or_arrow_takes():
         image = Image.open(io.BytesIO(data)).convert("RGB").resize((9, 9))
         with ThreadPoolExecutor(1) as pool:
             turned = pool.submit(image.rotate, 30).result()
-        return turned.tobytes(), len(image.copy().__arrow_c_array__())
+        exported = getattr(image.copy(), "__arrow_c_array__", tuple)()  # From Pillow 11.2 on
+        return turned.tobytes(), len(exported)
 
     assert twice(handing_over) == 0
 

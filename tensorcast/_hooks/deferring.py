@@ -115,7 +115,7 @@ def is_loaded(image: Any) -> bool:
 def waiting_pixels(image: Any) -> Pixels | None:
     "Load the image as its methods do. Give its pixels if they wait, and so cannot have changed."
     if image.format is not None:
-        if image.format not in _STEADY and not is_loaded(image):
+        if not is_loaded(image) and (image.format not in _STEADY or image.fp is None):
             return None
         image.load()
     core = getattr(image, "_im", None)
