@@ -56,7 +56,7 @@ def measure(
         epochs["first"] = lambda: epoch(speed_up(stock, max_bytes=max_bytes or next(_BOUNDS)))
     times = per_batch(setup.in_turns(epochs, ROUNDS), len(dataset))
     first = times.pop("first", None)
-    held = ours.dataset._cache.store.usage().nbytes
+    held = ours.dataset._fetch_cache.store.usage().nbytes
     yield compare(name, times, OURS, "stock", floor and 1 / floor, held=held)
     if first:
         first_times = {OURS: first, "stock": times["stock"]}

@@ -55,7 +55,7 @@ class CachedDataset(Served, Dataset[Any]):
 
     def clear(self) -> None:
         "Empty the cache, for every dataset that shares it."
-        self._cache.clear()
+        self._fetch_cache.clear()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -63,13 +63,15 @@ class CachedDataset(Served, Dataset[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str) and ARROW_DATASET.covers(type(self.dataset)):
             return self.dataset[index]  # A column, and not an item
-        return self._cache.one_by_one([index], self.transform and self._transformed)[0]
+        return self._fetch_cache.one_by_one([index], self.transform and self._transformed)[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         if type(self).__getitem__ is not CachedDataset.__getitem__:
             return [self[index] for index in indices]
         asked = self if type(self) is CachedDataset else None  # A subclass may keep the items
-        items: list[Any] = self._cache.batch(indices, self.transform and self._transformed, asked)
+        items: list[Any] = self._fetch_cache.batch(
+            indices, self.transform and self._transformed, asked
+        )
         return items
 
     def _transformed(self, item: Any) -> Any:
@@ -77,7 +79,7 @@ class CachedDataset(Served, Dataset[Any]):
         item = _own_copy(item)
         if self._checked > 3 or package_of(type(transform)) not in ("torchvision", "timm"):
             return transform(item)
-        result = _checking_labels(transform, item, self._cache.notes)
+        result = _checking_labels(transform, item, self._fetch_cache.notes)
         self._checked += 1
         return result
 
@@ -104,7 +106,7 @@ class CachedDataset(Served, Dataset[Any]):
                     "one. For an iterable dataset, give its loader to `speed_up`."
                 )
             caller = Caller('`CachedDataset(dataset, version="v1")`', is_asked=True)
-            self._cache = Cache(value, _options_of(self), caller)
+            self._fetch_cache = Cache(value, _options_of(self), caller)
         dataset = vars(self).get("dataset")
         ours = name in (*_OURS, *vars(self)) or hasattr(type(self), name)
         # A subclass's new attributes are its own, unless `worker_init_fn` sets them.
@@ -123,21 +125,21 @@ class CachedDataset(Served, Dataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         shared = get_spawning_popen() is not None  # A new worker or rank uses the same cache
         state = {name: value for name, value in vars(self).items() if name != "_checked"}
-        return state | ({"_cache": self._cache} if shared else {})
+        return state | ({"_fetch_cache": self._fetch_cache} if shared else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_cache" in state:
-            self._cache = vars(self).pop("_cache")
+        if "_fetch_cache" in state:
+            self._fetch_cache = vars(self).pop("_fetch_cache")
         else:
             self.dataset = state["dataset"]
 
     def __repr__(self) -> str:
-        title = f"CachedDataset({type(self.dataset).__name__}, {summary([self._cache])})"
-        return "\n  ".join([title, *details([self._cache])])
+        title = f"CachedDataset({type(self.dataset).__name__}, {summary([self._fetch_cache])})"
+        return "\n  ".join([title, *details([self._fetch_cache])])
 
 # %% ../nbs/api/03_cache.ipynb #033e1238
-_OURS = ("dataset", "transform", "_cache")
+_OURS = ("dataset", "transform", "_fetch_cache")
 
 
 def _options_of(cached: CachedDataset) -> Options:

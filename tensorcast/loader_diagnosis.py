@@ -118,7 +118,7 @@ def show_findings(findings: list[Finding]) -> list[str]:
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #9201c3fb
 def _own(dataset: Any) -> Any:
-    return dataset._cache.dataset if isinstance(dataset, Served) else dataset
+    return dataset._fetch_cache.dataset if isinstance(dataset, Served) else dataset
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #b7b6faa3
 def _check(loader: Any) -> None:

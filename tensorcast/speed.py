@@ -85,16 +85,20 @@ def _leaves(dataset: Any) -> list[Any]:
 def _stand_in_for(dataset: Any, options: Options) -> StandIn | None:
     "`None` if the dataset is to stay."
     if isinstance(dataset, StandIn):
-        earlier = dataset._cache.options
+        earlier = dataset._fetch_cache.options
         if options == Options(exact=options.exact):  # It says nothing of the cache
             options = earlier._replace(exact=options.exact)
-        return None if options == earlier else _stand_in_for(dataset._cache.dataset, options)
+        return None if options == earlier else _stand_in_for(dataset._fetch_cache.dataset, options)
     if isinstance(dataset, IterDataPipe):  # torch shards one by walking its graph
         return None
     if isinstance(dataset, IterableDataset):
+        if options.version is not None:
+            warn("`version=` keeps nothing here, since an iterable dataset has no index.")
         cls = SizedStream if hasattr(type(dataset), "__len__") else FastStream
         return cls(dataset, options._asdict())
     if any(isinstance(leaf, Served) for leaf in _leaves(dataset)):
+        if options != Options(exact=options.exact):
+            warn("this dataset has a cache already. Give the cache's arguments to that one.")
         return None
     return FastDataset(dataset, options._asdict())
 
@@ -129,19 +133,19 @@ class FastDataset(StandIn):
         super().__init__(dataset, Options(**options), Caller(line, is_asked=False))
 
     def __len__(self) -> int:
-        return len(self._cache.dataset)
+        return len(self._fetch_cache.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        cache = self._cache
+        cache = self._fetch_cache
         if isinstance(index, str | list | slice) and cache.whole:  # It is not one item
             return cache.dataset[index]
         return cache.one_by_one([index])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
-        return self._cache.batch(indices, asked=self)
+        return self._fetch_cache.batch(indices, asked=self)
 
     def __iter__(self) -> Iterator[Any]:
-        dataset: Sequence[Any] = self._cache.dataset
+        dataset: Sequence[Any] = self._fetch_cache.dataset
         if hasattr(dataset, "__iter__"):
             return iter(dataset)
         return map(self.__getitem__, range(len(self)))
@@ -159,7 +163,8 @@ class FastStream(StandIn):
         super().__init__(dataset, Options(**options), Caller(None, is_asked=False))
 
     def __iter__(self) -> Iterator[Any]:
-        return FetchingIterator(self._cache, iter(self._cache.dataset))
+        self._fetch_cache.start_stream()
+        return FetchingIterator(self._fetch_cache, iter(self._fetch_cache.dataset))
 
     def __add__(self, other: Any) -> ChainDataset:
         return ChainDataset([cast(Any, self), other])
@@ -169,4 +174,4 @@ class SizedStream(FastStream):
     __slots__ = ()
 
     def __len__(self) -> int:
-        return len(self._cache.dataset)
+        return len(self._fetch_cache.dataset)

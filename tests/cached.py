@@ -108,7 +108,7 @@ def whole(dataset, *transform, **options):
 
 
 def held(dataset):
-    return dataset._cache.store.usage().entries
+    return dataset._fetch_cache.store.usage().entries
 
 
 def picture(index):

@@ -101,8 +101,8 @@ def test_a_damaged_file_costs_only_a_refill(damage, name, tmp_path, log):
 def test_a_key_that_leads_to_another_keys_value_is_a_miss(tmp_path, log):
     cached = whole(Made(60, data.block, log), folder=tmp_path / "kept")
     epoch(cached), epoch(cached), fetches(log)
-    keys = [cached._cache.whole._key(index) for index in (7, 8)]
-    with cached._cache.store.index.writing() as transaction:
+    keys = [cached._fetch_cache.whole._key(index) for index in (7, 8)]
+    with cached._fetch_cache.store.index.writing() as transaction:
         transaction.put(keys[0], transaction.get(keys[1]))
     assert (cached[7][0], 7 in fetches(log)) == (7, True)
 
@@ -139,8 +139,8 @@ def test_a_job_that_is_suspended_or_killed_in_a_write_holds_up_no_other(ending, 
     def interrupted():
         cached = whole(Made(60, data.block, log), folder=tmp_path / "kept")
         epoch(cached, sampler=range(40))
-        with cached._cache.store.index.writing() as transaction:
-            transaction.put(cached._cache.whole._key(41), b"half")
+        with cached._fetch_cache.store.index.writing() as transaction:
+            transaction.put(cached._fetch_cache.whole._key(41), b"half")
             os.kill(os.getpid(), ending)
 
     (job := multiprocessing.Process(target=interrupted)).start()
@@ -155,7 +155,7 @@ def test_a_job_that_is_suspended_or_killed_in_a_write_holds_up_no_other(ending, 
 
 def test_a_write_that_is_skipped_does_not_make_the_cache_full():
     cached = whole(Made(9, data.block))
-    with open(cached._cache.store.index.file) as reader:
+    with open(cached._fetch_cache.store.index.file) as reader:
         fcntl.flock(reader, fcntl.LOCK_SH)
         assert len(epoch(cached)) == 9
     assert "0 items, 0 bytes, not full" in repr(cached)
@@ -165,7 +165,7 @@ def test_a_write_that_is_skipped_does_not_make_the_cache_full():
 
 def test_an_open_that_failed_is_said_once_and_tried_again():
     cached = whole(Scaled(9))
-    index = cached._cache.store.index
+    index = cached._fetch_cache.store.index
     index.remove(), index.file.mkdir()
     with data.said() as said:
         assert epoch(cached, num_workers=1) == epoch(cached) == list(range(9))
@@ -207,7 +207,7 @@ def test_the_folders_are_private(temp, tmp_path):
         os.umask(mask)
     made = [x for x in [*temp.rglob("*"), *tmp_path.rglob("*")] if not x.is_symlink()]
     assert {each.stat().st_mode & 0o077 for each in made} == {0}
-    job = dataset._cache.store.folder.job
+    job = dataset._fetch_cache.store.folder.job
     del dataset
     job.mkdir(), job.chmod(0o777)
     with pytest.raises(TensorcastError, match="other users have access"):

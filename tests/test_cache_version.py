@@ -1,8 +1,11 @@
 """With `version=`, whole items are kept: whose they are, their files and their draws."""
 
+import gc
+import operator
 import os
 import random
 import time
+from functools import partial
 
 import cached as data
 import numpy as np
@@ -174,3 +177,51 @@ def test_a_slow_dataset_is_hardly_fetched_for_the_checks(log):
     for _ in range(5):
         epoch(cached)
     assert len(fetches(log)) <= 24 + 3
+
+
+def random_view(draw, library):
+    shape = [draw.choice([1, 3, 40, 70]) for _ in range(3)]
+    view = np.random.default_rng(draw.randrange(99)).random(shape, np.float32)
+    view = torch.tensor(view) if library is torch else view
+    steps = [1, 1, 2] if library is torch else [1, 1, 2, -1]
+    view = view[tuple(slice(draw.randrange(size), None, draw.choice(steps)) for size in shape)]
+    view = library.moveaxis(view, draw.randrange(3), draw.randrange(3))
+    return library.broadcast_to(view, (3, *view.shape)) if draw.random() < 0.2 else view
+
+
+@pytest.mark.parametrize("library", [torch, np])
+def test_a_copy_of_a_view_computes_the_same_bits(library):
+    def compute(view):
+        square = view.reshape(-1) @ view.reshape(-1)
+        return view.tolist(), view.sum().item(), view.sum(-1).tolist(), square.item()
+
+    views = [random_view(random.Random(seed), library) for seed in range(150)]
+    expected = [*map(compute, views)]
+    cached = CachedDataset(Made(150, views.__getitem__), compute, version=1)
+    assert [cached[index] for index in range(150)] == expected
+    assert [cached[index] for index in range(150)] == expected
+
+
+def offset_by(offset):
+    return Made(40, partial(operator.add, offset))
+
+
+def test_datasets_that_look_alike_do_not_take_each_others_place(tmp_path):
+    made = {}
+    for _ in range(3):  # As a notebook's cell is run again
+        for offset in (0, 100):
+            made[offset] = whole(offset_by(offset), folder=tmp_path)
+            gc.collect()
+        for offset, dataset in made.items():
+            assert epoch(dataset) == [*range(offset, offset + 40)]
+
+
+@pytest.mark.filterwarnings("ignore:.*differs from the one in the cache")
+def test_no_worker_serves_a_hit_while_another_checks_the_first(tmp_path):
+    def slow(index):
+        time.sleep(0.3 * (index == 0))
+        return 100 + index
+
+    epoch(whole(offset_by(0), folder=tmp_path))
+    gc.collect()
+    assert epoch(whole(Made(40, slow), folder=tmp_path), num_workers=2) == [*range(100, 140)]

@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import tarfile
+import tracemalloc
 import warnings
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ import pytest
 import torch
 from cached import no_warning, temp  # noqa: F401
 from pictures import decodes, either_way, encoded, new_cache, noise, random_file  # noqa: F401
-from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps
+from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps, PngImagePlugin
 from torchvision import io as vision_io
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -482,3 +483,28 @@ assert "numba" in sys.modules and states() == before
 """
     load_kernels()  # So that they are compiled
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_item_that_reads_many_files_does_not_hold_them_all():
+    files = [encoded(noise(seed, (1500, 1500))) for seed in range(30)]
+    cache = new_cache()
+    tracemalloc.start()
+    with cache.fetching(1):
+        small = [Image.open(io.BytesIO(data)).crop((0, 0, 9, 9)) for data in files]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.8 * 30 * 3 * 1500**2
+    assert small[0].tobytes() == Image.open(io.BytesIO(files[0])).crop((0, 0, 9, 9)).tobytes()
+    assert cache.store.usage().entries == 30
+
+
+def test_a_png_with_international_text_is_remembered(tmp_path):
+    (text := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<été/>")
+    noise(0).save(path := tmp_path / "a.png", pnginfo=text)
+    cache = new_cache()
+
+    def fetch():
+        with cache.fetching(1):
+            assert folder.pil_loader(path).tobytes() == noise(0).tobytes()
+
+    assert [decodes(fetch) for _ in range(3)] == [1, 1, 0]

@@ -260,7 +260,7 @@ def test_the_steps_and_the_size_of_the_cache(monkeypatch):
         r"takes ([\d.]+) MB for the whole dataset, which fits", repr(report.findings)
     )
     assert float(stated[1]) * 1e6 == pytest.approx(
-        fast.dataset._cache.store.usage().nbytes, rel=0.1
+        fast.dataset._fetch_cache.store.usage().nbytes, rel=0.1
     )
     assert "cache" not in kinds(diagnose_loader(fast, seconds=2))
 

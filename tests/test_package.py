@@ -162,9 +162,9 @@ def test_every_warning_goes_through_one_function():
     assert files == [PACKAGE / "errors.py"]
 
 
-def test_importing_loads_nothing_that_torch_has_not():
+def test_importing_loads_only_numpy_beside_torch():
     program = """
-import sys, torch
+import sys, numpy, torch
 before = set(sys.modules)
 import tensorcast
 new = {name.partition(".")[0] for name in set(sys.modules) - before}

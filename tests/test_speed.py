@@ -7,6 +7,7 @@ import pickle
 import random
 import subprocess
 import sys
+import weakref
 from collections.abc import Sized
 
 import cached as data
@@ -451,7 +452,7 @@ def test_the_loader_and_the_dataset_are_left_as_they_were(folder):
         dataset.dataset,
     )
     assert isinstance(ours.dataset, Subset)
-    assert speed_up(ours, exact=False).dataset._cache.dataset is dataset
+    assert speed_up(ours, exact=False).dataset._fetch_cache.dataset is dataset
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -560,12 +561,12 @@ def test_large_photographs_that_are_resized_first_keep_only_the_result(tmp_path)
     steps = v1.Compose([v1.Resize(20), v1.RandomCrop(16), *floats(v1)])
     stock = DataLoader(ImageFolder(write_folder(tmp_path, 8, (800, 600)), steps), 3, num_workers=1)
     assert_same(ours := speed_up(stock), stock)
-    assert (decodes(ours), ours.dataset._cache.store.usage() < (8, 20_000)) == (0, True)
+    assert (decodes(ours), ours.dataset._fetch_cache.store.usage() < (8, 20_000)) == (0, True)
 
 
 def test_it_can_be_asked_again_with_other_options(folder):
     rough = speed_up(DataLoader(ImageFolder(folder, recipe()), 5), exact=False, max_bytes=1e8)
-    options = speed_up(rough, exact=True).dataset._cache.options
+    options = speed_up(rough, exact=True).dataset._fetch_cache.options
     assert (options.exact, options.max_bytes) == (True, 1e8)
 
 
@@ -709,3 +710,39 @@ def test_a_main_module_that_workers_cannot_import(method):
         [sys.executable, "-c", CELL.format(method)], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("size", [15, 16])
+def test_a_product_of_a_fused_result_has_the_same_bits(size, tmp_path):
+    weights = torch.rand(9, 3 * size * size)
+    steps = v1.Compose([v1.CenterCrop(size), v1.ToTensor()])
+    dataset = ImageFolder(write_folder(tmp_path, 8), lambda x: weights @ steps(x).flatten())
+    loader = DataLoader(dataset, 4, num_workers=1)
+    for (found, _), (expected, _) in zip(speed_up(loader), loader, strict=True):
+        assert torch.equal(found, expected)
+
+
+class Counted(IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+    def __len__(self):
+        raise ValueError("it would have to count")
+
+
+def test_a_streams_length_is_not_asked_for():
+    assert [batch.item() for batch in speed_up(DataLoader(Counted()))] == [0, 1, 2, 3]
+
+
+def test_a_dataset_keeps_its_own_cache_and_may_hold_a_dead_proxy():
+    dataset = data.Made(4, int)
+    dataset._cache, dataset.trainer = {"own": 1}, weakref.proxy(data.Made(0, int))
+    loader = speed_up(DataLoader(dataset, 4))
+    assert (next(iter(loader)).tolist(), loader.dataset._cache) == ([0, 1, 2, 3], {"own": 1})
+
+
+def test_arguments_that_can_do_nothing_are_named():
+    with data.said() as texts:
+        speed_up(DataLoader(Counted()), version=1)
+        speed_up(DataLoader(CachedDataset(data.Made(4, int))), max_bytes=1e6)
+    assert ["no index" in texts[0], "has a cache already" in texts[1]] == [True, True]

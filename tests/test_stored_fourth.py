@@ -16,14 +16,14 @@ def test_loaders_from_speed_up(stored):
     plain, vouched = stored("loaders.pkl")
     for loader in (plain, vouched, vouched):
         assert [batch["y"].tolist() for batch in loader] == [[0, 1], [2, 3], [4]]
-    assert vouched.dataset._cache.options == (1e7, None, None, "v1", False)
+    assert vouched.dataset._fetch_cache.options == (1e7, None, None, "v1", False)
     assert "5 items" in repr(vouched.dataset)
 
 
 def test_cached_datasets(stored):
     plain, vouched = stored("cached_datasets.pkl")
     assert (list(plain), list(vouched)) == ([0, 1, 2, 3, 4], [*"01234"])
-    assert vouched._cache.options == (1e7, "train", None, 2, False)
+    assert vouched._fetch_cache.options == (1e7, "train", None, 2, False)
     assert "5 items" in repr(vouched)
 
 

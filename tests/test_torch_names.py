@@ -90,7 +90,7 @@ def test_no_other_module_reaches_into_torch():
         k: v for k, v in names.items() if k.stem not in ("torch_private", "old_names", "_modidx")
     }
     assert {"loader", "pool", "walk"} < {file.stem for file in names}
-    ours = {"_settled"}.union(*(defined for _, defined in names.values()))
+    ours = {"_settled", "_options"}.union(*(defined for _, defined in names.values()))
     for module, (used, _) in names.items():
         assert used - ours <= {*FOREIGN["*"].split(), *FOREIGN.get(module.stem, "").split()}, module
 

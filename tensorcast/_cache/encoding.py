@@ -10,7 +10,7 @@ import copy
 import pickle
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,8 @@ from .._base.foreign import is_array, is_image
 from .._base.torch_private import subclasses_off
 from .._batch.objects import get_attributes
 from .._batch.pickles import TensorPickler
-from .._batch.subclasses import alias, is_dense
+from .._batch.subclasses import alias, is_decorated, is_dense, metadata_of, with_class
+from .layouts import array_laid_out, layout_like, tensor_laid_out
 from .store import Entry
 from .._images.arrays import core_with, memory_of
 from .._samples.metadata import is_monai
@@ -74,20 +75,57 @@ def _reduce_image(image: "Image") -> tuple[Any, ...]:
         exif.fp = None  # type: ignore[union-attr]
     return _image, (type(image), memory_of(core), core.mode, kept)
 
-# %% ../../nbs/internals/cache/50_encoding.ipynb #d3b21536
+# %% ../../nbs/internals/cache/50_encoding.ipynb #6cebcdc1
+def _reduce_array(array: NDArray[Any]) -> Any:
+    if array.flags.forc or array.dtype.kind not in "biufc":
+        return NotImplemented
+    layout = layout_like(array.shape, array.strides, array.itemsize, array.ctypes.data)
+    return array_laid_out, (array.copy(), layout)
+
+
+def _reduce_decorated(tensor: Tensor) -> Any:
+    metadata = metadata_of(tensor)
+    if is_monai(tensor.__class__):
+        forget = sys.modules["monai.transforms.utils"].reset_ops_id
+        metadata["_applied_operations"] = forget(metadata["_applied_operations"])
+    return with_class, (alias(tensor, Tensor), type(tensor), metadata)
+
+
+def _has_layout(tensor: Tensor) -> bool:
+    "One that may change what is computed from it."
+    if not is_dense(tensor) or tensor.numel() < 2:
+        return False
+    return tensor.is_floating_point() or tensor.is_complex() or not tensor.is_contiguous()
+
+
+class _Values(NamedTuple):
+    "Pickles as a tensor that has only the values of this one."
+
+    tensor: Tensor
+
+
 class _Pickler(TensorPickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is _Values:
+            return super().reducer_override(value.tensor)
+        if type(value) in (np.ndarray, np.memmap):
+            return _reduce_array(value)
         if not isinstance(value, Tensor):
             return _reduce_image(value) if is_image(value) else NotImplemented
         with subclasses_off():
             if value.requires_grad:
                 raise _OnlyOriginalError
-        reduced = super().reducer_override(value)
-        if is_monai(value.__class__):
-            metadata = reduced[1][-1]
-            forget = sys.modules["monai.transforms.utils"].reset_ops_id
-            metadata["_applied_operations"] = forget(metadata["_applied_operations"])
-        return reduced
+        if type(value) is not Tensor and not is_decorated(value):
+            return NotImplemented
+        if type(value) is not Tensor or vars(value):
+            return _reduce_decorated(value)
+        if not _has_layout(value):
+            return super().reducer_override(value)
+        strides = [stride * value.itemsize for stride in value.stride()]
+        return tensor_laid_out, (
+            _Values(value),
+            layout_like(value.shape, strides, value.itemsize, value.data_ptr()),
+        )
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #cd622bd5
 def encode(item: Any) -> bytes | None:
@@ -116,7 +154,11 @@ def _values(item: Any) -> Any:
         return cls, item
     if isinstance(item, Tensor):
         data = alias(item, Tensor).detach()
-        return (encode(data.flatten().contiguous()), data.shape) if is_dense(data) else encode(data)
+        return (
+            (TensorPickler.dumps(data.flatten().contiguous()), data.shape)
+            if is_dense(data)
+            else encode(data)
+        )
     if is_array(item) and not item.dtype.hasobject:
         return item.dtype.str, item.shape, item.tobytes()
     if is_image(item):

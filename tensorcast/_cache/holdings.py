@@ -80,10 +80,11 @@ def holdings(root: object, most: int = 2000) -> list[Any]:
     found = {id(root): root}
     waiting = deque([root])
     while waiting and len(found) < most:
-        for part in _parts(waiting.popleft()):
-            if type(part) not in SCALARS and id(part) not in found:
-                found[id(part)] = part
-                waiting.append(part)
+        with suppress(Exception):  # An object that cannot be read, such as a dead proxy
+            for part in _parts(waiting.popleft()):
+                if type(part) not in SCALARS and id(part) not in found:
+                    found[id(part)] = part
+                    waiting.append(part)
     return [*found.values()]
 
 # %% ../../nbs/internals/cache/55_holdings.ipynb #80ee452f

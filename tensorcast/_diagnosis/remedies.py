@@ -34,7 +34,7 @@ class Measured(NamedTuple):
 def _cache_in(dataset: Any) -> Cache | None:
     while not isinstance(dataset, Served) and hasattr(dataset, "dataset"):
         dataset = dataset.dataset
-    return dataset._cache if isinstance(dataset, Served) else None
+    return dataset._fetch_cache if isinstance(dataset, Served) else None
 
 # %% ../../nbs/internals/diagnosis/98_remedies.ipynb #976ecdc0
 def _with_cache_items(setup: Setup, options: Options) -> Cache:

@@ -129,7 +129,9 @@ def _facts(dataset: Any, fetch: Callable[[], Any]) -> dict[str, str]:
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #56beb13f
 def probe(setup: Setup, seconds: float) -> Probe:
     "A dataset that works only in a worker shows no steps."
-    dataset = setup.dataset._cache.dataset if isinstance(setup.dataset, Served) else setup.dataset
+    dataset = (
+        setup.dataset._fetch_cache.dataset if isinstance(setup.dataset, Served) else setup.dataset
+    )
     fastai = getattr(dataset, "loader", None) if setup.after else None
     generators = generators_of(dataset if fastai is None else [fastai.dataset, steps_of(fastai)])
     if setup.indices is None:

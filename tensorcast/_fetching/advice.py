@@ -18,7 +18,7 @@ from .._hooks.scope import Fetch
 
 # %% ../../nbs/internals/fetching/81_advice.ipynb #cee65f30
 _FULL = """the cache is full with {:,} items, and the rest are made each time. All would fit with \
-`max_bytes={:_}`, given the disk space, or with smaller images: resize before any random step."""
+`max_bytes={:_}`, given the disk space, or with smaller images: let Pillow resize them first."""
 
 
 def say_full(notes: Notes, fetch: Fetch, count: int, length: int) -> None:
@@ -65,7 +65,7 @@ class Watch:
         seconds = time.perf_counter() - self.began - fetch.nbytes / 2e8
         after = self.generators.states()
         worker = get_worker_info()
-        if worker and not self.count:
+        if worker and self.length and not self.count:  # A stream's workers may share a shuffle
             self._look_for_repeats(after)
         self.count += count
         self.fastest = min(self.fastest, seconds / count)

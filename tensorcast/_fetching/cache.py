@@ -75,12 +75,13 @@ class Cache:
         self.dataset = dataset
         self.options = options
         self.caller = caller
+        self.length = length_of(dataset)
         has_items = options.version is not None and caller.line is not None
         identity = identity_of(dataset, options, part) if has_items else None
         if whose is None and identity:
             whose = identity.label
         elif whose is None:
-            bounded = options.name or f"{type(dataset).__name__} {length_of(dataset)}"
+            bounded = options.name or f"{type(dataset).__name__} {self.length}"
             whose = bounded if options.max_bytes else "shared"
         folder = options.make_folder(whose, strict=caller.is_asked or options.folder is not None)
         self.notes = Notes(folder)
@@ -119,13 +120,18 @@ class Cache:
         process.unhooked_items = 0
         return False
 
+    def start_stream(self) -> None:
+        "A stream's second epoch cannot be told from its length."
+        if self.process.seconds_without_kernels and not kernels.verdict:
+            load_kernels()
+
     def _begin(self, count: int) -> _Process:
         if self.process.pid != os.getpid():
             self.process = _Process()
         process = self.process
         if process.seconds_without_kernels and not kernels.verdict:
             workers = process.worker.num_workers if process.worker else 1
-            is_later_epoch = 0 < length_of(self.dataset) < (process.items - count) * workers
+            is_later_epoch = 0 < self.length < (process.items - count) * workers
             if is_later_epoch or process.seconds_without_kernels > _PATIENCE:
                 load_kernels()
         elif KERNELS in sys.modules and not kernels.verdict:
@@ -135,9 +141,8 @@ class Cache:
             self.whole.begin()
         if not process.is_watched:
             line = None if self.whole else self.caller.line
-            length = length_of(self.dataset)
             process.watch = process.watch or Watch(
-                self.dataset, length, self.notes, line, self.caller.is_asked
+                self.dataset, self.length, self.notes, line, self.caller.is_asked
             )
             process.watch.start_batch()
         return process
@@ -155,7 +160,7 @@ class Cache:
             )
         elif self.store.is_full and fetch.misses and ("full", "full") not in process.facts:
             fetch.facts.add(("full", "full"))
-            say_full(self.notes, fetch, count, length_of(self.dataset))
+            say_full(self.notes, fetch, count, self.length)
         for topic, text in fetch.facts - process.facts:
             self.notes.leave(topic, text)
         process.facts |= fetch.facts
@@ -259,8 +264,10 @@ def _fetches_batches(dataset: Any) -> bool:
 class Served:
     "The base of datasets whose items come by way of a cache."
 
-    __slots__ = ("_cache",)  # In no `__dict__`, where MONAI would find steps to seed a second time
-    _cache: Cache
+    __slots__ = (
+        "_fetch_cache",
+    )  # In no `__dict__`, where MONAI would find steps to seed a second time
+    _fetch_cache: Cache
 
 # %% ../../nbs/internals/fetching/82_cache.ipynb #51b2c98a
 def summary(caches: Sequence[Cache]) -> str:

@@ -8,13 +8,12 @@ __all__ = ['length_of', 'Identity', 'identity_of', 'WholeItems']
 # %% ../../nbs/internals/fetching/80_items.ipynb #4abc8b92
 import os
 import pickle
+import weakref
 from collections.abc import Callable, Sequence
-from itertools import count
 from numbers import Integral
 from typing import Any
-from weakref import WeakValueDictionary
 
-from torch.utils.data import Subset
+from torch.utils.data import IterableDataset, Subset
 
 from .._base.randomness import Generators
 from .._cache.encoding import encode, same_item
@@ -28,10 +27,10 @@ from ..errors import TensorcastError
 
 # %% ../../nbs/internals/fetching/80_items.ipynb #93a7f3e0
 def length_of(dataset: Any) -> int:
-    "It is 0 for a dataset that has none."
+    "It is 0 for a dataset that has none, and for a stream, which may count its items to tell."
     try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
+        return 0 if isinstance(dataset, IterableDataset) else len(dataset)
+    except Exception:
         return 0
 
 # %% ../../nbs/internals/fetching/80_items.ipynb #b6bd686c
@@ -49,7 +48,7 @@ class Identity:
         self.label = label
 
 # %% ../../nbs/internals/fetching/80_items.ipynb #3c8ea391
-_LIVING: WeakValueDictionary[str, Identity] = WeakValueDictionary()
+_GIVEN: dict[str, list[weakref.ref[Identity]]] = {}
 
 
 def identity_of(dataset: Any, options: Options, part: object = None) -> Identity:
@@ -58,9 +57,16 @@ def identity_of(dataset: Any, options: Options, part: object = None) -> Identity
     if options.name is None and options.folder is None:
         return Identity(dataset, os.urandom(16).hex())
     known = str(options.version), options.name, type(dataset).__qualname__, length_of(dataset), part
-    labels = (repr((known, number)) for number in count())
-    candidates = (_LIVING.setdefault(label, Identity(dataset, label)) for label in labels)
-    return next(each for each in candidates if each.dataset is dataset)
+    given = _GIVEN.setdefault(repr(known), [])
+    living = [identity for each in given if (identity := each())]
+    for identity in living:
+        if identity.dataset is dataset:
+            return identity
+    if len(given) == 1 and not living:  # Among several, the successor of each cannot be told
+        given.clear()
+    identity = Identity(dataset, repr((known, len(given))))
+    given.append(weakref.ref(identity))
+    return identity
 
 # %% ../../nbs/internals/fetching/80_items.ipynb #5f799ad9
 def _is_failure(item: Any) -> bool:
@@ -157,7 +163,9 @@ class WholeItems:
         "A fresh item. If it differs from the kept one, the store starts again."
         (fresh,) = make([index])
         fetch.end_item(instead={})
-        if not (_is_failure(fresh) or same_item(item, fresh)):
+        if _is_failure(fresh) or same_item(item, fresh):
+            self.notes.leave("checked", "a hit")
+        elif fetch.store.get(self._key(index)):  # Otherwise another process has just found the same
             fetch.clear_store()
             if not self.notes.warn("differs", _DIFFERS.format(index, "so the cache starts again")):
                 self._stop(_DIFFERS.format(index, "for the second time, so no more items are kept"))
@@ -169,7 +177,7 @@ class WholeItems:
             return None
         self.hits += 1
         self.kept += 1
-        is_first = not self.has_hit and self.notes.leave("checked", "the first hit")
+        is_first = not (self.has_hit or self.notes.read("checked"))
         self.has_hit = True
         if is_first or self.hits % 101 == 0:
             return self._checked(fetch, index, item, make)

@@ -25,32 +25,32 @@ class StandIn(Served):
         self.__setstate__(Cache(dataset, options, caller))
 
     def __setstate__(self, cache: Cache) -> None:
-        object.__setattr__(self, "_cache", cache)
+        object.__setattr__(self, "_fetch_cache", cache)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if get_spawning_popen() is None:
-            return type(self), (self._cache.dataset, self._cache.options._asdict())
-        return object.__new__, (type(self),), self._cache
+            return type(self), (self._fetch_cache.dataset, self._fetch_cache.options._asdict())
+        return object.__new__, (type(self),), self._fetch_cache
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        cls = type(getattr(getattr(self, "_cache", None), "dataset", None))
+        cls = type(getattr(getattr(self, "_fetch_cache", None), "dataset", None))
         is_ordinary = cls.__dictoffset__ and not issubclass(cls, Tensor | list | dict)
         return cls if is_ordinary else type(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_cache" or (name.startswith("__") and name != "__dict__"):
+        if name == "_fetch_cache" or (name.startswith("__") and name != "__dict__"):
             raise AttributeError(name)
-        return getattr(self._cache.dataset, name)
+        return getattr(self._fetch_cache.dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._cache.dataset, name, value)
+        setattr(self._fetch_cache.dataset, name, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._cache.dataset, name)
+        delattr(self._fetch_cache.dataset, name)
 
     def __repr__(self) -> str:
-        cache = self._cache
+        cache = self._fetch_cache
         title = f"{type(cache.dataset).__name__}, sped up"
         return "\n  ".join([title, f"cache: {summary([cache])}", *details([cache])])
 
@@ -59,16 +59,16 @@ class FetchingIterator:
     "Takes each item of `items` inside a fetch."
 
     def __init__(self, cache: Cache, items: Iterator[Any]) -> None:
-        self._cache = cache
+        self._fetch_cache = cache
         self._items = items
 
     def __iter__(self) -> "FetchingIterator":
         return self
 
     def __next__(self) -> Any:
-        if self._cache.is_idle(1):
+        if self._fetch_cache.is_idle(1):
             return next(self._items)
-        with self._cache.fetching(1):
+        with self._fetch_cache.fetching(1):
             item = next(self._items, self)
         if item is self:
             raise StopIteration

@@ -32,11 +32,15 @@ def _remembered(
 ) -> NDArray[Any] | None:
     key = key_for(call, data)
     if entry := fetch.recall(key):
-        return array_in(Entry(entry.head, np.array(entry.body).data))
+        kept = array_in(entry)
+        own = np.ndarray(kept.shape, kept.dtype, strides=kept.strides)
+        own[...] = kept
+        return own
     array = decode()
     if array is not None and fetch.store.is_full:
         fetch.nbytes += array.nbytes
     elif array is not None and np.may_share_memory(array, array.ravel("K")) and is_unchanged():
+        fetch.will_hold(array.nbytes)
         head, body = array_entry(array)  # It has no gaps, or `ravel` would have copied it
         fetch.keep(key, Entry(head, bytes(body)))
     return array

@@ -124,7 +124,7 @@ def waiting_pixels(image: Any) -> Pixels | None:
     return core.pixels if core.size == image._size and core.mode == image._mode else None
 
 # %% ../../nbs/internals/hooks/71_deferring.ipynb #5f09e12c
-def pixels_of(image: Any) -> Pixels | None:
+def pixels_of(fetch: Fetch, image: Any) -> Pixels | None:
     "Those of an RGB or grey image as they are now."
     pixels = waiting_pixels(image)
     if pixels is not None or not (is_loaded(image) and can_defer()):
@@ -132,6 +132,7 @@ def pixels_of(image: Any) -> Pixels | None:
     core = image.im
     is_usual = core.mode == image._mode and core.size == image._size and image.palette is None
     if is_usual and core.mode in ("RGB", "L") and all(core.size):
+        fetch.will_hold(3 * image.width * image.height)
         return whole(Held(planes_of(core)), core.mode)
     return None
 
@@ -206,6 +207,7 @@ def _fromarray(fetch: Fetch, stock: Any, obj: Any, *rest: Any, **options: Any) -
         return NotImplemented
     if obj.dtype != np.uint8 or obj.shape[2:] != (3,) or not obj.size:
         return NotImplemented
+    fetch.will_hold(obj.nbytes)
     return new_image(fetch, whole(Held(obj.copy().transpose(2, 0, 1)), "RGB"), {})
 
 # %% ../../nbs/internals/hooks/71_deferring.ipynb #2e01da00
@@ -288,7 +290,7 @@ def _resize(
     size = tuple(size)
     if size == image.size or image.mode not in ("RGB", "L"):
         return NotImplemented
-    pixels = pixels_of(image) if kernels.is_vertical_first else waiting_pixels(image)
+    pixels = pixels_of(fetch, image) if kernels.is_vertical_first else waiting_pixels(image)
     if pixels is None:
         kernels.requests += 1
         return NotImplemented

@@ -111,13 +111,11 @@ def _compose(
     steps = compose.transforms
     loaders = [*takewhile(lambda step: _LOADING.includes(type(step)), steps)]
     if (
-        not loaders
-        or data is None
-        or rest
-        or options
-        or compose.lazy is not False
-        or compose.log_stats
-    ):
+        not loaders or data is None or rest or options not in ({}, {"lazy": False})
+    ):  # An outer Compose passes that
+        return NotImplemented
+    if compose.lazy is not False or compose.log_stats:
+        fetch.facts.add(("off", "a MONAI Compose that is lazy or logs runs each time"))
         return NotImplemented
     others = takewhile(lambda step: not _LOADING.covers(type(step)), steps[len(loaders) :])
     own = takewhile(lambda step: package_of(type(step)) == "monai", [*loaders, *others])
@@ -142,6 +140,7 @@ def _compose(
             result = stock(compose, data, end=len(fixed))
         with suppress(TensorcastError):  # It does not pickle
             if (encoded := encode(result)) and _digests(loaders, data) == digests:
+                fetch.will_hold(len(encoded))
                 fetch.keep(key, Entry(None, encoded))
     names = ", ".join(type(step).__name__ for step in steps[: len(fixed)])
     fetch.facts.add(("remembered", f"MONAI's {names}"))

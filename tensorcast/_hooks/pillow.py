@@ -12,7 +12,7 @@ import marshal
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -104,7 +104,8 @@ def _source(
 ) -> Decoded:
     "`about` is to be the last part of the entry's head."
     if entry and entry.body:
-        return Decoded(key, size, array_in(entry), decode)
+        return Decoded(key, size, array_in(entry), partial(array_in, entry))
+    fetch.will_hold(3 * size[0] * size[1])
     source = Decoded(key, size, None, decode)
     if entry is None:
         source.planes = decode()
@@ -121,6 +122,7 @@ def _core(
         return Deferred(pixels) if can_defer() else core_of(pixels.planes())
     if entry:
         return core_with(array_in(entry), call.mode)
+    fetch.will_hold(4 * call.size[0] * call.size[1])
     core = call.core(data)
     fetch.keep(key, array_entry(memory_of(core)))
     return core
@@ -181,6 +183,11 @@ def _file_to_decode(fetch: Fetch, image: Any) -> bytes | None:
             ("off", f"{image.format} files are decoded each time: they are not a known format")
         )
         return None
+    if _has_core(image):  # Pillow decodes into the earlier page's memory
+        fetch.facts.add(
+            ("off", "a page after the first that is read from a file is decoded each time")
+        )
+        return None
     is_mapped = (
         image.tile[0][0] == "raw"
         and image.filename
@@ -212,7 +219,7 @@ def _loaded(image: Any) -> Any:
 # %% ../../nbs/internals/hooks/72_pillow.ipynb #dbf10ca5
 @hook("PIL.ImageFile", "ImageFile.load")
 def _load(fetch: Fetch, stock: Any, image: Any) -> Any:
-    if not image.tile or _has_core(image) or image.format == "WEBP" or image.fp is None:
+    if not image.tile or image.format == "WEBP" or image.fp is None:
         return NotImplemented
     data = _file_to_decode(fetch, image)
     if not (data and _give_core(fetch, image, data)):
@@ -229,7 +236,7 @@ def _load(fetch: Fetch, stock: Any, image: Any) -> Any:
 # %% ../../nbs/internals/hooks/72_pillow.ipynb #9c0a3848
 @hook("PIL.TiffImagePlugin", "TiffImageFile._load_libtiff")
 def _load_libtiff(fetch: Fetch, stock: Any, image: Any) -> Any:
-    data = None if _has_core(image) else _file_to_decode(fetch, image)
+    data = _file_to_decode(fetch, image)
     if not (data and _give_core(fetch, image, data)):
         return NotImplemented
     _finish(image)
@@ -252,6 +259,7 @@ def _open_webp(fetch: Fetch, stock: Any, image: Any) -> None:
     if is_animation:
         fetch.facts.add(("off", "animated and uncompressed files may be decoded each time"))
     elif type(image).__module__ == "PIL.WebPImagePlugin" and hasattr(image, "_decoder"):
+        fetch.will_hold(len(data))
         fetch.opened[image._decoder] = data
 
 # %% ../../nbs/internals/hooks/72_pillow.ipynb #40cb1e84
@@ -292,16 +300,16 @@ def _first_load(fetch: Fetch, key: bytes, data: bytes) -> Any:
     with unhooked():
         opened.load()
         image = opened._new(opened.im) if opened.mode == "RGB" else opened.convert("RGB")
-    if _may_warn(opened):
-        return image
     if fetch.store.is_full:
         fetch.nbytes += 3 * image.width * image.height
         return image
     size = image.im.size
-    try:
+    about = None
+    with suppress(ValueError):  # Its `info` is not plain data
         about = marshal.loads(marshal.dumps((size, image.info)))
-    except ValueError:  # Its `info` is not plain data
-        return _opened(data).convert("RGB")
+    if about is None or _may_warn(opened):
+        fetch.keep(key, Entry([None]))
+        return image
     source = _source(fetch, key, None, size, partial(planes_of, image.im), about)
     fetch.facts.add(("remembered", "Pillow's decoding"))
     return new_image(fetch, whole(source, "RGB"), image.info)
@@ -329,7 +337,10 @@ def loaded_in_rgb(fetch: Fetch, path: Any) -> Any:
             return _first_load(fetch, key, data)
         except Exception:  # Pillow's error is to name the file
             return NotImplemented
-    size, info = about = entry.head[-1]
+    if (about := entry.head[-1]) is None:  # It is left to the hook on `load`
+        fetch.hits -= 1
+        return NotImplemented
+    size, info = about
     if pillow.MAX_IMAGE_PIXELS is not None and size[0] * size[1] > pillow.MAX_IMAGE_PIXELS:
         return NotImplemented
     source = _source(fetch, key, entry, size, partial(_planes_in_rgb, data, takes_truncated), about)

@@ -55,6 +55,7 @@ class Fetch:
         self.misses = 0
         self.nbytes = 0  # What the items take in the store, or would
         self._new: dict[bytes, Entry] = {}  # This item's entries
+        self._held_bytes = 0
         self._unwritten: dict[bytes, Entry] = {}
         self._unwritten_bytes = 0
         self._writer: Thread | None = None
@@ -71,8 +72,7 @@ class Fetch:
     def keep(self, key: bytes, entry: Entry) -> None:
         self._new[key] = entry
 
-    def end_item(self, instead: dict[bytes, Entry] | None = None) -> None:
-        "Make every image an ordinary one. `instead` are entries to keep in place of the item's."
+    def _settle(self) -> None:
         for image in self.images:
             if image() is not None:
                 _make_real(self.images)
@@ -81,20 +81,32 @@ class Fetch:
         while self.endings:
             self.endings.pop()()
         self.opened.clear()
+        self._held_bytes = 0
+
+    def will_hold(self, nbytes: int) -> None:
+        "Call it before holding pixels until the item ends. One item may read thousands of files."
+        if self._held_bytes > 1 << 26:
+            self._settle()
+            self._write_soon(self._new)
+        self._held_bytes += nbytes
+
+    def end_item(self, instead: dict[bytes, Entry] | None = None) -> None:
+        "Make every image an ordinary one. `instead` are entries to keep in place of the item's."
+        self._settle()
         if self.rows:
             self.rows.next_item()
-        entries = self._new if instead is None else instead
+        if self._new or instead:
+            self._write_soon(self._new if instead is None else instead)
+
+    def _write_soon(self, entries: dict[bytes, Entry]) -> None:
         self._new = {}
-        if entries:
-            nbytes = sum(
-                len(entry.body) + 200 for entry in entries.values()
-            )  # With its head and key
-            self.nbytes += nbytes
-            self._unwritten_bytes += nbytes
-            self._unwritten |= entries
-            if self._unwritten_bytes > 1 << 21:  # Writing takes a third as long as decoding
-                self._writer = Thread(target=self.store.put, args=[self._take_unwritten()])
-                self._writer.start()
+        nbytes = sum(len(entry.body) + 200 for entry in entries.values())  # With its head and key
+        self.nbytes += nbytes
+        self._unwritten_bytes += nbytes
+        self._unwritten |= entries
+        if self._unwritten_bytes > 1 << 21:  # Writing takes a third as long as decoding
+            self._writer = Thread(target=self.store.put, args=[self._take_unwritten()])
+            self._writer.start()
 
     def _take_unwritten(self) -> dict[bytes, Entry]:
         "It waits for the earlier ones to be written."

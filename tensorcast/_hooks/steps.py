@@ -34,15 +34,15 @@ class _Table(NamedTuple):
 
     def applied(self, fetch: Fetch, planes: Planes) -> Tensor:
         channels, height, width = shape = planes.shape
-        result: NDArray[np.float32] | None = None
-        if self.is_interleaved:
-            result = np.empty((height, width, channels), np.float32).transpose(2, 0, 1)
-        elif fetch.rows and self.cls is Tensor:
-            result = fetch.rows.next_row(shape)
-        if result is None:
-            result = np.empty(shape, np.float32)
-        look_up(planes, self.values, result)
-        tensor = torch.from_numpy(result)
+        may_be_row = self.cls is Tensor and not self.is_interleaved
+        if fetch.rows and may_be_row and (row := fetch.rows.next_row(shape)) is not None:
+            look_up(planes, self.values, row)
+            return torch.from_numpy(row)
+        strides = (
+            (1, width * channels, channels) if self.is_interleaved else (height * width, width, 1)
+        )
+        tensor = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
+        look_up(planes, self.values, tensor.numpy())
         return tensor if self.cls is Tensor else alias(tensor, self.cls)
 
 # %% ../../nbs/internals/hooks/75_steps.ipynb #25942909
@@ -198,7 +198,7 @@ def _fused(fetch: Fetch, steps: Sequence[Any], value: Any) -> tuple[Any, int]:
         return value, 0
     if plan.moves and not (of_tensor or is_loaded(value)):
         return value, 0  # A step draws first, and only then meets a damaged file
-    pixels = _tensors_pixels(value) if of_tensor else pixels_of(value)
+    pixels = _tensors_pixels(value) if of_tensor else pixels_of(fetch, value)
     if pixels is None or not plan.table(_Form(cls, 3, True) if of_tensor else _FORMS[pixels.mode]):
         return value, 0
     for done, move in enumerate(plan.moves):
@@ -253,7 +253,7 @@ def _compose(fetch: Fetch, stock: Any, compose: Any, /, *inputs: Any, **options:
 @hook("torchvision.transforms.functional", "to_tensor")
 def _to_tensor(fetch: Fetch, stock: Any, pic: Any) -> Any:
     cls: type = type(pic)
-    if not (_is_pillows(cls) and has_usual_defaults() and (pixels := pixels_of(pic))):
+    if not (_is_pillows(cls) and has_usual_defaults() and (pixels := pixels_of(fetch, pic))):
         return NotImplemented
     if not (table := _table_for([stock], _FORMS[pixels.mode])):
         return NotImplemented

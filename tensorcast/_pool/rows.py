@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Rows']
 
-# %% ../../nbs/internals/pool/50_rows.ipynb #d2608ddc
+# %% ../../nbs/internals/pool/50_rows.ipynb #54a342a7
+import math
 import os
 import weakref
 from collections.abc import Sequence
@@ -80,7 +81,10 @@ class Rows:
         self.slot += 1
         block = self.blocks.get(slot)
         if block is None:
-            if slot in self.wasted or slot >= 16:
+            is_aligned = (
+                math.prod(shape) % 16 == 0
+            )  # As torch's memory is. A product's bits depend on that
+            if slot in self.wasted or slot >= 16 or not is_aligned:
                 return None
             self.wasted.add(slot)  # Until it has become a batch
             pool = pool_of(os.getpid())
