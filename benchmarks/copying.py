@@ -44,7 +44,8 @@ def whole_epochs(setup: Setup) -> Iterator[dict[str, Any]]:
 
     options = {"num_workers": workers, "persistent_workers": True}
     stock = partial(DataLoader, Images(size * batches, side), size, **options)
-    ours, pinning = DeviceLoader(stock(), device), stock(pin_memory=device.type != "cpu")
+    pinning = stock(pin_memory=device.type != "cpu")
+    ours = DeviceLoader(stock(pin_memory=device.type != "cpu"), device)
     pooled = stock(pin_memory=device.type != "cpu", collate_fn=PooledCollate())
     for name, step in {"an epoch of loading alone": id, "an epoch of ResNet-18": train}.items():
 

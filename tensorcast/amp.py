@@ -51,6 +51,9 @@ class StepResult(NamedTuple):
 class AmpStepper:
     "The optimizer step of a plain PyTorch loop, in mixed precision."
 
+    updates_per_epoch: int | None = None
+    _is_alone = False  # The user has said that this process trains a model of its own
+
     def __init__(
         self,
         model: nn.Module,  # Already on its device
@@ -63,12 +66,15 @@ class AmpStepper:
         scheduler: Any = None,  # One of torch's or timm's, or a list. Advanced after each update
         init_scale: float = 2.0**16,  # The first loss scale for float16
         wait: bool = True,  # Wait for an accelerator in each update, to skip a bad one entirely
+        updates_per_epoch: int | None = None,  # For a scheduler of timm's that counts epochs
     ) -> None:
         self.model, self.scheduler, self.clip_norm = model, scheduler, clip_norm
         self.optimizer: Any = optimizer
         self.dtype, self.accumulate = as_dtype(dtype), as_count("accumulate", accumulate)
         half = as_flag("half_weights", half_weights) and self.dtype is not torch.float32
-        check_parts(model, optimizer, scheduler, half)
+        if updates_per_epoch is not None:
+            self.updates_per_epoch = as_count("updates_per_epoch", updates_per_epoch)
+        check_parts(model, optimizer, scheduler, half, self.updates_per_epoch)
         trained, scaled = parameters_of(optimizer), self.dtype is torch.float16
         self.half_weights, self._reduction = half, Reduction(model, trained)
         _check_numbers(self.dtype, half, trained, clip_norm)
@@ -99,9 +105,13 @@ class AmpStepper:
 
     def attach(
         self,
-        ddp: nn.Module,  # The wrapper, compiled or not
+        ddp: nn.Module
+        | None,  # The wrapper, compiled or not. `None` if each process has its own model
     ) -> None:
         "Take over the synchronisation of the DDP wrapper that was put around the model."
+        if ddp is None:
+            self._is_alone = True
+            return
         found = Reduction(ddp if isinstance(ddp, nn.Module) else nn.Identity(), [])
         if not any(p is self._first for wrapper in found.wrappers for p in wrapper.parameters()):
             raise TensorcastError("`attach` takes the DDP wrapper around this stepper's model.")
@@ -254,17 +264,15 @@ def _check_step(stepper: "AmpStepper", loss: Any, weighted: bool) -> None:
             "one of the two: a rank without data can step with `weight=0`. After an earlier "
             "`join`, call `ddp.join(enable=False)`."
         )
-    alone = not (distributed.is_available() and distributed.is_initialized())
+    started = distributed.is_available() and distributed.is_initialized()
+    alone = stepper._is_alone or not started or distributed.get_world_size() == 1
     if (stepper.half_weights or weighted) and not (alone or reduction.happens(True)):
-        message = (
-            "half weights and `weight=` keep ranks in step only under DDP, after "
-            "`stepper.attach(ddp)`. Ignore this if each process trains a model of its own."
+        raise TensorcastError(
+            "half weights and `weight=` keep ranks in step only after `stepper.attach(ddp)`. If "
+            "each process trains a model of its own, call `stepper.attach(None)`."
         )
-    elif outside and stepper.dtype is not torch.float32:
-        message = "the loss was not computed inside `with stepper.autocast():`."
-    else:
-        return
-    warn(message)
+    if outside and stepper.dtype is not torch.float32:
+        warn("the loss was not computed inside `with stepper.autocast():`.")
 
 # %% ../nbs/api/14_amp.ipynb #d9593eee
 def _backward(stepper: "AmpStepper", loss: Tensor, size: Weight | None, closes: bool) -> None:
@@ -329,7 +337,7 @@ def _update(stepper: "AmpStepper", group: Group) -> StepResult:
             masters.publish()
     stepper._updates += 1
     scaler.advance(finite=True)
-    advance(stepper.scheduler, stepper._updates)
+    advance(stepper.scheduler, stepper._updates, stepper.updates_per_epoch)
     if bad is None:
         return StepResult(True, False, norm)
     stepper._misses.add(bad)

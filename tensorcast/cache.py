@@ -20,7 +20,6 @@ from ._base.foreign import ARROW_DATASET, package_of
 from ._base.randomness import random_state_kept
 from ._batch.kinds import SCALARS
 from ._cache.encoding import copy_of
-from ._cache.notes import Notes
 from ._cache.options import Options, PathLike
 from ._fetching.cache import Cache, Caller, Served, details, summary
 from ._hooks.deferring import waiting_twin
@@ -79,7 +78,7 @@ class CachedDataset(Served, Dataset[Any]):
         item = _own_copy(item)
         if self._checked > 3 or package_of(type(transform)) not in ("torchvision", "timm"):
             return transform(item)
-        result = _checking_labels(transform, item, self._fetch_cache.notes)
+        result = _checking_labels(transform, item)
         self._checked += 1
         return result
 
@@ -181,7 +180,7 @@ _WHOLE_ITEM = """`transform` gets the whole item, and this one {}. For a pipelin
 alone, leave it in the dataset, and write `CachedDataset(dataset)` or `speed_up(loader)`."""
 
 
-def _checking_labels(transform: Any, item: Any, notes: Notes) -> Any:
+def _checking_labels(transform: Any, item: Any) -> Any:
     "`transform(item)`, for one of torchvision's or timm's."
     fields = [*item.values()] if isinstance(item, Mapping) else item
     if not isinstance(fields, list | tuple) or len(fields) < 2:
@@ -199,5 +198,5 @@ def _checking_labels(transform: Any, item: Any, notes: Notes) -> Any:
     after = [*result.values()] if isinstance(result, Mapping) else result
     for old, new in zip(fields, after if isinstance(after, list | tuple) else (), strict=False):
         if getattr(old, "ndim", 2) < 2 and getattr(new, "ndim", 0) > 1:
-            notes.warn("labels", _WHOLE_ITEM.format("has turned a label into an image"))
+            raise TensorcastError(_WHOLE_ITEM.format("has turned a label into an image"))
     return result

@@ -14,9 +14,10 @@ from ._base.arguments import DtypeLike, T, as_dtype
 from ._batch.objects import INLINE, TENSOR
 from ._batch.outline import Node, outline, refuse_cycle
 from ._batch.patterns import Pattern
-from ._batch.subclasses import has_extras, is_decorated, strip, with_extras
+from ._batch.subclasses import has_extras, is_decorated, metadata_of, strip, with_class
 from ._batch.walk import Path, extend
 from ._convert.calls import convert
+from ._samples.per_sample import SAMPLES, without
 from .errors import refusal
 
 # %% ../nbs/api/06_cast.ipynb #bad72d50
@@ -42,7 +43,12 @@ def restore_types(
 def _like(tensor: Tensor, like: Tensor) -> Tensor:
     if tensor is like or not (type(tensor) is Tensor or is_decorated(tensor)):
         return tensor
-    return with_extras(tensor, like) if has_extras(like) else strip(tensor)
+    if not has_extras(like):
+        return strip(tensor)
+    metadata = metadata_of(like)
+    if SAMPLES in metadata and tensor.shape[:1] != like.shape[:1]:
+        metadata = without(metadata, "`restore_types` was given another number of rows")
+    return with_class(tensor, type(like), metadata)
 
 # %% ../nbs/api/06_cast.ipynb #25c93085
 def _counterparts(node: Node, like: Node, path: Path) -> dict[Any, Node]:

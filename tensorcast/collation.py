@@ -8,7 +8,7 @@ __all__ = ['collate']
 # %% ../nbs/api/10_collation.ipynb #b5a17141
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
-from numbers import Number
+from numbers import Number, Real
 from operator import itemgetter
 from types import NoneType
 from typing import Any
@@ -31,7 +31,13 @@ from ._samples.candidates import anchored
 from ._samples.joining import Joiner
 from ._samples.masks import check_padding, fill_for
 from ._samples.rows import equal
-from ._samples.stacking import RaggedError, UnlikeError, stack_data, stack_tensors
+from tensorcast._samples.stacking import (
+    RaggedError,
+    UnlikeError,
+    stack_data,
+    stack_numbers,
+    stack_tensors,
+)
 from .errors import TensorcastError, locate, refusal
 
 # %% ../nbs/api/10_collation.ipynb #1f022cbf
@@ -110,6 +116,15 @@ class _Collator:
 
     def __init__(self, patterns: Patterns, pads: bool) -> None:
         self.patterns, self.pads = patterns, pads
+        self.opened = 0
+        self.done: dict[Any, Any] = {}
+
+    def once(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Any:
+        "For samples whose parts are shared so often that a copy for each path would never end."
+        key = place, fill, *map(id, values)
+        if key not in self.done:
+            self.done[key] = self.column(values, place, fill, depth), values
+        return self.done[key][0]
 
     def column(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Any:
         if place is not None and place.matches:
@@ -128,6 +143,8 @@ class _Collator:
             return stack_data(values, fill)
         if cls is int and len(classes) == 1:
             return torch.tensor(values, dtype=torch.int64)
+        if len(classes) > 1 and all(issubclass(each, Real) for each in classes):
+            return stack_numbers(values)
         if type(None) in classes:
             if not classes <= {type(None), str, bytes}:
                 raise UnlikeError("some samples have None here, and others do not.")
@@ -148,13 +165,20 @@ class _Collator:
             raise UnlikeError("the samples' lists have None among their numbers here.")
         return self.other(values, place, fill, depth)
 
-    def children(self, keys: Any, columns: Any, place: Place | None, fill: Fill, depth: int) -> Any:
+    def children(
+        self, keys: Any, columns: Any, place: Place | None, fill: Fill, depth: int, beside: Any = ()
+    ) -> Any:
+        "`beside` has all of the container's keys, if these are only some."
         results: list[Any] = []
+        self.opened += 1
+        collate = self.column if self.opened < 4096 else self.once
         try:
             for key, column in zip(keys, columns):  # noqa: B905
                 inner = None if place is None else place.child(key, column[0])
-                own = fill_for(key, inner, self.patterns, fill) if self.pads else fill
-                results.append(self.column(column, inner, own, depth + 1))
+                own = (
+                    fill_for(key, beside or keys, inner, self.patterns, fill) if self.pads else fill
+                )
+                results.append(collate(column, inner, own, depth + 1))
                 if self.pads:
                     check_padding(key, column, results[-1], inner, own.at(inner, self.patterns))
         except Exception as error:
@@ -192,7 +216,7 @@ class _Collator:
         for key, each in zip(keys, columns, strict=True):
             column: Any = tuple(each) if isinstance(first, tuple) else each  # As torch has strings
             kept = has_attributes and _attribute(key, column)
-            results += kept or self.children([key], [column], place, fill, depth)
+            results += kept or self.children([key], [column], place, fill, depth, keys)
         return kind.rebuild(first, results)
 
 # %% ../nbs/api/10_collation.ipynb #05fde4f6

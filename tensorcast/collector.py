@@ -17,30 +17,38 @@ from torch import distributed
 from torch.utils.data import IterableDataset
 
 from ._amp.groups import as_weight
-from ._base.arguments import as_count, as_python
+from ._base.arguments import as_count, as_flag, as_python
 from ._batch.patterns import Pad, Pattern, Patterns, Side, padding
-from ._batch.walk import Path, Rule, Walk, unchanged
+from ._batch.walk import Path, Rule, Walk, tensors_in, unchanged
 from ._collect.collate_order import reorders
 from ._collect.epochs import read_epoch
 from ._collect.gathering import Ranks
-from ._collect.results import Order, Part, joined, read_parts, row_ids, weighs_all
+from tensorcast._collect.results import (
+    Order,
+    Part,
+    joined,
+    read_parts,
+    row_ids,
+    unknown_order,
+    weighs_all,
+)
 from ._collect.sample_order import Replay
-from ._collect.snapshots import Mean, Snapshot, batch_scalars
+from ._collect.snapshots import SCALAR_WITH_PADDING, Mean, Snapshot, batch_scalars
 from ._frameworks.lightning import batch_limits
 from ._frameworks.loaders import TorchView
 from ._frameworks.samplers import PADDING
 from ._frameworks.views import producer
 from ._samples.candidates import anchored
 from ._samples.sizes import layout_of
-from .errors import TensorcastError, locate, warn
+from .errors import TensorcastError, locate
 from .spec import BatchSpec
-from .tree import named_tensors
 
 # %% ../nbs/api/13_collector.ipynb #28204a7f
 class Collector:
     "Collects a model's outputs over an epoch, on one rank or several."
 
     padding_side: Side = None  # The pickles of 0.1.0 lack it
+    in_order, stops_early = True, False  # And those up to 0.3.0 these
     _asked_for_ids = False
     _gpu: int | None = None  # The one that the outputs came from
 
@@ -50,9 +58,11 @@ class Collector:
         *,
         pad: Pad = None,  # Pad outputs of different lengths with this value, or by patterns
         padding_side: Side = None,  # "left" or "right". By default the right
-        mean: Pattern = (),  # Patterns for the scalars to average, such as `"loss"`
+        mean: Pattern = (),  # Patterns for what to average, such as `"loss"`
         spec: BatchSpec | None = None,  # Where the samples are in an output, if it is ambiguous
         group: "distributed.ProcessGroup | None" = None,  # Its ranks; by default, all
+        in_order: bool = True,  # `False` accepts the order of arrival where no other is known
+        stops_early: bool = False,  # The loop may end before the loader does, and skips no batch
     ) -> None:
         if isinstance(loader, str | Mapping) or not isinstance(loader, Iterable | None):
             raise TensorcastError(f"`loader` must be a loader, not a {type(loader).__name__}.")
@@ -62,6 +72,8 @@ class Collector:
         if spec is not None:
             layout_of(spec)
         self.pad, self.padding_side, self.spec = pad, padding_side, spec
+        self.in_order = as_flag("in_order", in_order)
+        self.stops_early = as_flag("stops_early", stops_early)
         self._loader, self._mean, self._group = loader, Patterns(mean=mean), group
         self.reset()
 
@@ -70,6 +82,7 @@ class Collector:
         self._parts: list[Part] = []
         self._scalars: dict[Path, Any] = {}
         self._replay: Replay | None = None
+        self._ids: set[Any] = set()  # Those of this rank, if it is the only one
         self._added = 0  # Samples, of those whose number is known
 
     def add(
@@ -86,24 +99,60 @@ class Collector:
             weight = _as_weight(weight, self._mean)
         if self._parts:
             weighs_all([self._parts[0].weight, weight])
+        ranks = Ranks(self._group).count
         if ids is not None:
             size = len(ids := _as_ids(ids, size))
         elif self._loader is not None:
-            replay = replay or Replay(self._loader, Ranks(self._group).count == 1)
+            replay = replay or Replay(self._loader, ranks == 1)
             size, ids = replay.at(self._added, size)
         snapshot, layout = Snapshot(), None if self.spec is None else layout_of(self.spec)
         kept = snapshot.copy(output, self._mean.place_of(output))
-        scalars = _agreeing(self._scalars, dict(batch_scalars(kept, layout, size)))
-        part = Part(kept, size, ids, snapshot.means, weight)
+        scalars = _agreeing(self._scalars, dict(batch_scalars(kept, layout, size, {})))
+        size = self._checked_size(snapshot.means, size, weight, ranks)
+        part = Part(kept, size, ids, len(snapshot.means), weight)
         if layout is not None or (not self._parts and size is None and _shows_no_size(kept)):
             read_parts([part], self.spec)
         if not self._parts:
             self._mean.check(output)
             padding(self.pad)[0].check(output)
-            self._gpu = next((x.device.index for _, x in named_tensors(output) if x.is_cuda), None)
+            self._gpu = next((x.device.index for x in tensors_in(output) if x.is_cuda), None)
+            if (
+                ids is None
+                and size != 0
+                and self.in_order
+                and not producer(self._loader).turns(ranks)
+            ):
+                raise unknown_order([Order()] * ranks)
+        if ids is not None and ranks == 1:
+            self._note_ids(ids)
         self._parts.append(part)
         self._scalars, self._replay = scalars, replay
         self._added += size or 0
+
+    def _checked_size(
+        self, means: list[Mean], size: int | None, weight: Any, ranks: int
+    ) -> int | None:
+        "The batch's size, which a value for each sample also tells."
+        for mean in means:
+            if mean.of_samples is not None and weight is not None:
+                raise TensorcastError(
+                    "`weight` is for a batch's one number, and `mean` names one for each sample."
+                )
+            size = len(mean.of_samples) if size is None and mean.of_samples is not None else size
+            is_scalar = size is None or mean.for_each_of(size) is None
+            if is_scalar and ranks > 1 and not self._parts and producer(self._loader).pads_ranks():
+                raise TensorcastError(SCALAR_WITH_PADDING)
+        return size
+
+    def _note_ids(self, ids: list[Any]) -> None:
+        new = set(ids)
+        if len(new) < len(ids) or not self._ids.isdisjoint(new):
+            repeated = next(x for place, x in enumerate(ids) if x in self._ids or x in ids[:place])
+            raise TensorcastError(
+                f"the id {repeated!r:.60} has come twice, so one of its samples would be dropped. "
+                "Give `add` `ids=` that differ, and call `reset()` before each epoch."
+            )
+        self._ids |= new
 
     def result(
         self,
@@ -154,6 +203,7 @@ class Collector:
         order = Order(
             total=len(view.dataset) if indexed else 0,
             dropped=view.drops_last,
+            is_needed=self.in_order,
             explained=self._asked_for_ids
             or (limited and len(self._parts) != length_hint(view.loader)),
         )
@@ -163,26 +213,25 @@ class Collector:
         if self._added < len(replay.ids):
             shifts = ranks > 1 or real != sorted(real)  # A skipped batch shifts every later id
             order = order._replace(dropped=False, explained=order.explained or limited or shifts)
-            if shifts and not limited:
-                warn(
-                    f"{self._added} of this rank's {len(replay.ids)} samples were added, and are "
-                    "taken to be its first. If batches or samples were skipped, give `add` the "
-                    "`ids=`."
-                )
+            if not (limited or self.stops_early):
+                shortfall = f"only {self._added} of a rank's {len(replay.ids)} samples were added"
+                order = order._replace(shortfall=shortfall, shifts=shifts)
         used = replay.ids[: replay.ends[max(self._added - 1, 0)]]
         batched = len(set(replay.ends)) < len(replay.ids)
-        return order._replace(
-            reordered=batched and reorders(view, [i for i in used if i is not PADDING])
-        )
+        if not batched:
+            return order
+        reordered, failure = reorders(view, [i for i in used if i is not PADDING])
+        return order._replace(reordered=reordered, failure=failure)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).items() if k != "_gpu"}
+        state = {k: v for k, v in vars(self).items() if k not in ("_gpu", "_ids")}
         parts = [(_Plain().run(part.output, Rule(unchanged)), *part[1:]) for part in self._parts]
         replay = self._replay and {"ids": self._replay.ids, "ends": self._replay.ends}
         return state | {"_mean": self._mean.given["mean"], "_parts": parts, "_replay": replay}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._ids = set()  # `result` finds any repeat of the earlier ones
         if isinstance(self._mean, Patterns):  # Release 0.1.0 stored the objects themselves
             return
         self._mean, self._parts = Patterns(mean=state["_mean"]), []
@@ -199,6 +248,8 @@ class _Plain(Walk):
     def visit(self, node: Any, *context: Any) -> Any:
         if type(node) is not Mean:
             return super().visit(node, *context)
+        if node.of_samples is not None:
+            return torch.tensor(node.of_samples, dtype=node.dtype or torch.float64)
         return torch.tensor(node, dtype=node.dtype) if node.dtype else float(node)
 
 # %% ../nbs/api/13_collector.ipynb #857e39bb

@@ -27,7 +27,7 @@ class TensorcastWarning(UserWarning):
 
 # %% ../nbs/api/20_errors.ipynb #1e2d2476
 class GuessWarning(TensorcastWarning):
-    "The batch could be read in more than one way, and tensorcast chose one."
+    "A warning that rests on a guess at the rest of your program, and may not apply."
 
 # %% ../nbs/api/20_errors.ipynb #2bc05171
 def show_path(path: Sequence[str]) -> str:

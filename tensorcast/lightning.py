@@ -37,7 +37,7 @@ from ._samples.guessing import Guesser, Memory
 from ._samples.sizes import no_samples
 from .cast import to_dtype
 from .collector import Collector
-from .errors import GuessWarning, TensorcastError, warn
+from .errors import TensorcastError
 from .shards import batch_size
 from .spec import BatchSpec
 from .transfer import Transfer, as_transfer
@@ -70,6 +70,7 @@ class TransferMixin:
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainer":  # A run is about to start
             _claim_hooks(type(self))
+            _take_over_precision(value)
         super().__setattr__(name, value)
 
     @default_hook
@@ -117,7 +118,7 @@ class TransferMixin:
         guess = memory.recall([batch], None, lambda: Guesser([batch], 0, Patterns()).guess())
         if guess.size is None:
             raise no_samples(batch)
-        guess.warn(size_only=True)
+        guess.check(size_only=True)
         return guess.size[0]
 
     def log(
@@ -132,11 +133,10 @@ class TransferMixin:
             if not isinstance(self._tensorcast_samples, str):
                 options["batch_size"] = self._tensorcast_samples
             elif options.get("on_epoch", not _trainer_of(self).training):
-                warn(
-                    f"Lightning will guess each batch's weight in `{name}`. Set the "
+                raise TensorcastError(
+                    f"Lightning would guess each batch's weight in `{name}`. Set the "
                     f"module's `spec`, override `count_samples`, or pass `batch_size`. "
-                    f"{self._tensorcast_samples}",
-                    GuessWarning,
+                    f"{self._tensorcast_samples}"
                 )
         super().log(name, value, *args, **options)  # type: ignore[misc]
 
@@ -213,6 +213,13 @@ def _claim_hooks(cls: type) -> None:
         if not isinstance(vars(cls).get(name), _Hook):
             setattr(cls, name, _Hook(cls, name))
 
+# %% ../nbs/api/22_lightning.ipynb #5aedbbb0
+def _take_over_precision(trainer: Any) -> None:
+    "Lightning's own plugin for true half precision would round the batch before any hook."
+    plugin: Any = getattr(trainer, "precision_plugin", None)
+    if type(plugin) in (HalfPrecision, StandaloneHalfPrecision):
+        trainer.strategy.precision_plugin = TransferPrecision(plugin.precision)
+
 # %% ../nbs/api/22_lightning.ipynb #5bef24bd
 def _check_data_module(trainer: Any) -> None:
     data = getattr(trainer, "datamodule", None)
@@ -240,12 +247,12 @@ def _run_step(owner: Any, name: str, batch: Any, device: Any, dataloader_idx: in
     _check_data_module(trainer)
     inherited = getattr(module, "transfer", None) if isinstance(module, TransferMixin) else None
     transfer = getattr(owner, "transfer", inherited)
+    plugin = trainer and trainer.precision_plugin
+    dtype = getattr(plugin, "transfer_dtype", None)
     if transfer is False:
         if name == AFTER:
             _count(module, batch)
-        return batch
-    plugin = trainer and trainer.precision_plugin
-    dtype = getattr(plugin, "transfer_dtype", None)
+        return to_dtype(batch, dtype) if name == AFTER and dtype else batch
     steps = Steps(
         as_transfer(transfer), device, owner, module, dataloader_idx=dataloader_idx, dtype=dtype
     )
@@ -257,9 +264,9 @@ def _run_step(owner: Any, name: str, batch: Any, device: Any, dataloader_idx: in
         return steps.move(batch)
     batch = steps.after(batch)
     if dtype is None and isinstance(plugin, HalfPrecision | StandaloneHalfPrecision):
-        warn(
-            "Lightning casts the batch before any hook, boxes and `keep_dtype` "
-            f'included. Use `plugins=TransferPrecision("{plugin.precision}")`.'
+        raise TensorcastError(
+            f"{type(plugin).__name__} casts the batch before any hook, boxes and `keep_dtype` "
+            "included. Derive it from `tensorcast.lightning.TransferPrecision`."
         )
     _count(module, batch)
     return steps.cast(batch)
@@ -316,8 +323,12 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
         padding_side: Side = None,  # "left" or "right". By default the right
         mean: Pattern = (),  # Patterns for the scalars to average, such as `"loss"`
         spec: BatchSpec | None = None,  # Where the samples are in an output, if it is ambiguous
+        in_order: bool = True,  # `False` accepts the order of arrival where no other is known
     ) -> None:
-        Collector(pad=pad, padding_side=padding_side, mean=mean, spec=spec)  # It checks them
+        Collector(
+            pad=pad, padding_side=padding_side, mean=mean, spec=spec, in_order=in_order
+        )  # It checks them
+        self.in_order = in_order
         self.pad, self.padding_side, self.mean, self.spec = pad, padding_side, mean, spec
         self._collectors: list[Collector] = []
         self._joins: list[Any] = []
@@ -334,7 +345,9 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         loaders = trainer.predict_loop._combined_loader.flattened
         options: dict[str, Any] = {"pad": self.pad, "mean": self.mean, "spec": self.spec}
-        self._collectors = [Collector(loader, **options) for loader in loaders]
+        self._collectors = [
+            Collector(loader, in_order=self.in_order, **options) for loader in loaders
+        ]
 
     def on_predict_batch_end(
         self,

@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
 from ._base.arguments import DeviceLike, as_count
+from ._base.foreign import TRANSFER_MIXIN
 from ._base.torch_private import ITERATOR, kept_iterator
-from ._convert.hooks import Steps
+from ._convert.hooks import HOOKS, Steps, has_no_hooks, users_hook
 from ._convert.second_move import warn_if_fsdp_moves
 from ._frameworks import lightning
 from ._frameworks.views import view_of
-from ._loading.iterator import LoaderIterator, warn_of_stripping
+from ._loading.iterator import LoaderIterator
 from ._loading.source import Source
 from .errors import TensorcastError
 from .transfer import Transfer, as_transfer
@@ -53,23 +54,23 @@ class DeviceLoader(Generic[T]):
         given = device if transfer is None else transfer
         self._wrap(loader, as_transfer(given), not isinstance(given, Transfer))
 
-    def _wrap(self, loader: Any, transfer: Transfer, warns: bool) -> None:
-        self._source = Source(loader, transfer, warns)
+    def _wrap(self, loader: Any, transfer: Transfer, is_bare: bool) -> None:
+        self._source = Source(loader, transfer, is_bare)
         if hasattr(loader, "state_dict"):
             self.state_dict = self._source.state_dict
             self.load_state_dict = self._source.load_state_dict
 
     def __reduce__(self) -> tuple[Any, ...]:  # The default one would trust `__class__`
-        source, ours = self._source, (*_OURS, "batch_sampler")
-        state = {name: value for name, value in vars(self).items() if name not in ours}
-        parts = self.loader, self.transfer, source.warns, source.progress()
+        source = self._source
+        state = {name: value for name, value in vars(self).items() if name not in _OURS}
+        parts = self.loader, self.transfer, source.is_bare, source.progress()
         return object.__new__, (type(self),), state | {"prefetch": self.prefetch, "made_of": parts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_source" not in state:  # Release 0.1.0 pickled that
-            loader, transfer, warns, progress = vars(self).pop("made_of")
-            self._wrap(loader, transfer, warns)
+            loader, transfer, is_bare, progress = vars(self).pop("made_of")
+            self._wrap(loader, transfer, is_bare)
             if progress is not None:
                 self.load_state_dict(progress)
 
@@ -92,27 +93,27 @@ class DeviceLoader(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         source, trainer = self._source, lightning.running_trainer()
-        given = lightning.is_looping_over(trainer, self)
-        lightning.warn_if_unsharded(view_of(source.base), trainer, given)
+        if trainer:
+            lightning.prepare_inside(trainer, DeviceLoader, _for_trainer)
+        else:
+            lightning.warn_if_unsharded(view_of(source.base))
         warn_if_fsdp_moves(Steps(self.transfer))
-        if (view := view_of(self.loader)).yields_indices:
+        if view_of(self.loader).yields_indices:
             finished = map(lambda x: (self._finish(x[0], x[2]), *x[1:]), self.loader)
             return cast(Iterator[T], finished)
-        vars(self).pop("batch_sampler", None)
         self._driven = False
-        if given and (recording := lightning.recording_copy(view, trainer)) is not None:
-            vars(self)["batch_sampler"] = recording.batch_sampler
-            source = Source(recording, self.transfer, source.warns)
         return LoaderIterator(source, self.prefetch)
 
     def _finish(self, batch: Any, dataloader_idx: int = 0) -> Any:
         "Transfer a batch that did not come from this object's own iterator."
-        if self._source.warns:
-            self._source.warns = not warn_of_stripping(batch)
+        if self._source.is_bare:
+            self._source.keep_annotations(batch)
         return Steps(self.transfer, dataloader_idx=dataloader_idx)(batch)
 
     def _around(self, loader: Any) -> "DeviceLoader[Any]":
-        return DeviceLoader(loader, self.transfer, prefetch=self.prefetch)
+        result = DeviceLoader(loader, self.transfer, prefetch=self.prefetch)
+        result._source.is_bare = self._source.is_bare
+        return result
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -141,3 +142,22 @@ class DeviceLoader(Generic[T]):
         if name == ITERATOR and self._source.copy is not None:
             setattr(self._source.copy, name, value)
         view_of(self.loader).set_attribute(self, name, value)
+
+# %% ../nbs/api/01_loader.ipynb #a8ca5c74
+def _for_trainer(wrapper: "DeviceLoader[Any]", prepared: Any, trainer: Any) -> "DeviceLoader[Any]":
+    "What Lightning is to iterate over in place of `wrapper`, so that no hook runs twice."
+    transfer, theirs = wrapper.transfer, []
+    for owner in (trainer.lightning_module, trainer.datamodule):
+        given = getattr(owner, "transfer", None) if TRANSFER_MIXIN.covers(type(owner)) else None
+        if given is transfer and not has_no_hooks(transfer):  # The mixin runs all of its steps
+            return DeviceLoader(prepared, Transfer(plain=False))
+        if given is not False:
+            theirs += [users_hook(owner, name) for name in HOOKS]
+            theirs += Steps(given).hooks.values() if isinstance(given, Transfer) else ()
+    for name, hook in Steps(transfer).hooks.items():
+        if hook in theirs:
+            raise TensorcastError(
+                f"Lightning calls this `{name}` too, so it would run twice. Leave `hooks` out of "
+                "the DeviceLoader's transfer."
+            )
+    return wrapper if prepared is wrapper.loader else wrapper._around(prepared)

@@ -7,6 +7,7 @@ __all__ = ['DistributedDataParallel', 'DataParallel']
 
 # %% ../nbs/api/15_parallel.ipynb #cd11d44c
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,18 +16,24 @@ from torch import Tensor, nn
 
 from ._base.arguments import DeviceLike, as_device, as_dim
 from ._base.torch_private import never_compiled
-from ._batch.outline import structural_copy
+from ._batch.outline import outline, structural_copy
 from ._batch.patterns import Pattern, as_patterns, patterns_of
 from ._batch.subclasses import on_data
 from ._batch.walk import Path
 from ._convert.hooks import Steps
-from ._parallel.outputs import OutputGuesser, OutputJoiner, is_cache, state_sizes
+from tensorcast._parallel.outputs import (
+    OutputGuesser,
+    OutputJoiner,
+    has_scalars,
+    is_cache,
+    state_sizes,
+)
 from ._parallel.replicas import Updates, replicate, run_in_threads
 from ._samples.cutting import Cutter
 from ._samples.guessing import Guess, Guesser, Memory
 from ._samples.layouts import OWN
 from ._samples.sizes import check_sizes, even_sizes, layout_of
-from .errors import TensorcastError, warn
+from .errors import TensorcastError
 from .spec import BatchSpec
 from .transfer import Transfer, as_transfer, to_device
 from .tree import map_tensors, named_tensors
@@ -96,6 +103,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
 
     spec: BatchSpec | None = None  # The first release's pickles have neither
     output_spec: BatchSpec | None = None
+    scratch: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -112,6 +120,8 @@ class DataParallel(nn.DataParallel[nn.Module]):
         fields: Pattern = (),  # Without a spec: the sequences that hold fields
         output_samples: Pattern = (),  # The output's sequences that hold samples
         output_fields: Pattern = (),  # The output's sequences that hold fields
+        scratch: str
+        | Sequence[str] = (),  # Globs for attributes that `forward` sets only for itself
     ) -> None:
         nn.Module.__init__(self)
         if not isinstance(module, nn.Module):
@@ -125,6 +135,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
         self.output_samples = as_patterns("output_samples", output_samples)
         self.output_fields = as_patterns("output_fields", output_fields)
         self.spec, self.output_spec = spec, output_spec
+        self.scratch = tuple(map(str, as_patterns("scratch", scratch)))
         if spec is not None:
             layout_of(spec, 0, (self.shared, self.samples, self.fields))
         if output_spec is not None:
@@ -134,7 +145,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name not in ("_memory", "_warned")}
+        return {name: value for name, value in state.items() if name != "_memory"}
 
     def forward(
         self,
@@ -151,7 +162,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
             return to_device(output, self.output_device)
 
         sizes = self.shard_sizes = even_sizes(found.size[0], len(self.devices))
-        found.warn(size_only=len(sizes) < 2)
+        found.check(size_only=len(sizes) < 2)
         devices = self.devices[: len(sizes)]
         cutter = Cutter(call.batch, sizes)
         shards = cutter.parts(found.layout, call.batch)
@@ -172,21 +183,17 @@ class DataParallel(nn.DataParallel[nn.Module]):
         outputs = run_in_threads(work, devices, {x.device for _, x in named_tensors(call.batch)})
         for cache, parts in caches:
             vars(cache).update(vars(OutputJoiner().join(OWN, to_device(parts, devices[0]))))
-        for name in sorted(updates.keep() - self._warned):
-            self._warned.add(name)
-            warn(
-                f"`{name}` was assigned in `forward`, and is lost with the replica. "
-                "Make it a buffer, or return it."
-            )
+        for name in sorted(updates.keep()):
+            if not any(fnmatchcase(name, pattern) for pattern in self.scratch):
+                raise TensorcastError(
+                    f"`{name}` was assigned in `forward`, and is lost with the replica. Make it a "
+                    f'buffer, or return it. If nothing reads it later, pass `scratch="{name}"`.'
+                )
         return _gather(self, outputs, sizes)
 
     @cached_property
     def _memory(self) -> Memory:
         return Memory()
-
-    @cached_property
-    def _warned(self) -> set[str]:
-        return set()
 
     def mean(
         self,
@@ -264,7 +271,7 @@ def _gather(parallel: DataParallel, outputs: list[Any], sizes: list[int]) -> Any
         layout = layout_of(parallel.output_spec)
         check_sizes(layout, outputs, size)
         return OutputJoiner().join(layout, outputs)
-    if len(outputs) == 1 and all(x.ndim for _, x in named_tensors(outputs)):
+    if len(outputs) == 1 and not has_scalars(outline(outputs[0]), set()):
         return outputs[0]  # Nothing to join or to stack
     patterns = patterns_of(
         output_samples=parallel.output_samples, output_fields=parallel.output_fields
@@ -276,5 +283,5 @@ def _gather(parallel: DataParallel, outputs: list[Any], sizes: list[int]) -> Any
         return guesser.guess()
 
     found = parallel._memory.recall(outputs, size, guess, parallel.dim, patterns)
-    found.warn()
+    found.check()
     return OutputJoiner().join(found.layout, outputs)

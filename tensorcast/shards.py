@@ -55,7 +55,7 @@ def batch_size(
     "The number of samples in `batch`."
     _, size, guess = _find_samples(batch, spec, dim, shared, samples, fields)
     if guess:
-        guess.warn(size_only=True)
+        guess.check(size_only=True)
     return size
 
 # %% ../nbs/api/12_shards.ipynb #68a804f3
@@ -80,7 +80,7 @@ def split(
         step = as_count("size", size)
         sizes = [min(step, total - start) for start in range(0, total, step)]
     if guess:
-        guess.warn(size_only=len(sizes) < 2)
+        guess.check(size_only=len(sizes) < 2)
     return list(Cutter(batch, sizes).parts(layout, batch)) if sizes else []
 
 # %% ../nbs/api/12_shards.ipynb #fc81a896
@@ -98,7 +98,7 @@ def take(
     layout, total, guess = _find_samples(batch, spec, dim, shared, samples, fields)
     positions = as_index(index, total)
     if guess:
-        guess.warn()
+        guess.check()
     return Picker(batch, [positions]).parts(layout, batch)[0]
 
 # %% ../nbs/api/12_shards.ipynb #22ce1203
@@ -129,10 +129,10 @@ def concat(
     else:
         guide = None if like is None else _guesser([like], dim, said)
         if guide is not None:
-            guide.guess().warn()
+            guide.guess().check()
         guess = _guesser(parts, dim, said, size=known, guide=guide and guide.top).guess()
         if len(parts) > 1:
-            guess.warn()
+            guess.check()
         layout = guess.layout
     patterns.check(parts[0])
     result: T = Joiner(patterns).join(layout, parts, fill)

@@ -57,6 +57,7 @@ class BatchSpec:
         items: Iterable[Any],  # A few varied items of the dataset. The first 64 are used
         *,
         counts: Counts | None = None,  # Maps flat fields to functions that count each sample's rows
+        as_is: Pattern = (),  # Patterns for values that depend on the batch, and that you recompute
     ) -> Self:
         "Learn a spec from a collate function. The items and the random state stay unchanged."
         if not callable(collate_fn):
@@ -64,7 +65,7 @@ class BatchSpec:
         listed = isinstance(items, Iterable) or hasattr(items, "__getitem__")
         if not listed or isinstance(items, str | Mapping) or not (items := [*islice(items, 64)]):
             raise TensorcastError("`items` must be a list of one or more of the dataset's items.")
-        patterns = Patterns(counts=by_pattern("counts", counts, _as_function))
+        patterns = Patterns(counts=by_pattern("counts", counts, _as_function), as_is=as_is)
         return cls._of(learn_layout(collate_fn, items, patterns))
 
     @classmethod
@@ -73,6 +74,7 @@ class BatchSpec:
         loader: DataLoader[Any] | DeviceLoader[Any],  # The loader whose batches the spec is for
         *,
         counts: Counts | None = None,  # Maps flat fields to functions that count each sample's rows
+        as_is: Pattern = (),  # Patterns for values that depend on the batch, and that you recompute
     ) -> Self:
         "Learn a spec from a loader's collate function and eight items. The loader is not run."
         inner, steps = loader, None
@@ -89,8 +91,10 @@ class BatchSpec:
         if isinstance(collate, DeferringCollate):
             steps, collate = collate.steps(), collate.collate_fn
         if steps is None or not steps.hooks:
-            return cls.from_collate(collate, items, counts=counts)
-        return cls.from_collate(lambda some: steps(collate(some)), items, counts=counts)
+            return cls.from_collate(collate, items, counts=counts, as_is=as_is)
+        return cls.from_collate(
+            lambda some: steps(collate(some)), items, counts=counts, as_is=as_is
+        )
 
     @classmethod
     def from_batch(

@@ -7,9 +7,11 @@ __all__ = ['TypedTensor']
 
 # %% ../nbs/api/08_typed.ipynb #3a71d07f
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from sys import getrefcount
+from types import FunctionType
 from typing import Any, Self, cast
 
 import torch
@@ -17,31 +19,39 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensorcast._base.torch_private import (
-    IS_BUFFER,
-    IS_PARAMETER,
     TORCH_MARKS,
     admit_to_graphs,
     call_plainly,
+    never_compiled,
     subclasses_off,
     use_count,
+    while_tracing,
 )
 from ._batch.objects import cached_names, slots_of
 from ._batch.subclasses import COORDINATES, alias, decorates, metadata_of
 from ._batch.walk import Rule, Walk
+from ._samples.following import JOINING, followed, of_joined, written
+from ._samples.per_sample import SAMPLES, Explaining, Metadata
+from ._samples.traced import inherit
 from .errors import TensorcastError
 
 # %% ../nbs/api/08_typed.ipynb #fe7edefd
-class TypedTensor(Tensor):
+class TypedTensor(Tensor, Explaining):
     "A base class for tensors that carry a type and metadata through every op."
 
-    _cached: frozenset[str] = frozenset()  # Its cached properties, which do not pass to results
+    _unshared = TORCH_MARKS | {
+        COORDINATES
+    }  # With its cached properties: what results do not inherit
+    _special = _unshared | {SAMPLES}  # Metadata that has none of these is simply copied
 
     def __new__(
         cls,
         data: Any,  # A tensor, whose storage is shared, or anything that `as_tensor` takes
         **metadata: Any,  # Attributes of the tensor, which the results of its ops inherit
     ) -> Self:
-        if taken := [name for name in metadata if hasattr(Tensor, name) or name in _MARKS]:
+        if taken := [
+            name for name in metadata if hasattr(Tensor, name) or name in TypedTensor._special
+        ]:
             raise TensorcastError(
                 f"`{taken[0]}` means something to every tensor, so it cannot be metadata. Choose "
                 "another name, or set it on the data first."
@@ -54,7 +64,8 @@ class TypedTensor(Tensor):
                 "replace. Convert it to a dense tensor first."
             )
         result = cast(Self, alias(data, cls))
-        inherited = {name: value for name, value in metadata_of(data).items() if name not in _MARKS}
+        marks = TypedTensor._unshared
+        inherited = {name: value for name, value in metadata_of(data).items() if name not in marks}
         result.__dict__ = inherited | metadata  # A dict of its own is quicker to copy
         return result
 
@@ -62,34 +73,40 @@ class TypedTensor(Tensor):
         super().__init_subclass__(**options)
         if slots_of(cast(Any, cls)):
             raise TensorcastError(f"a TypedTensor cannot have slots. Remove {cls.__name__}'s.")
-        cls._cached = cached_names(cast(Any, cls))
+        cls._unshared = TypedTensor._unshared | cached_names(cast(Any, cls))
+        cls._special = cls._unshared | {SAMPLES}
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():  # It cannot trace an assignment to `__class__`
-            admit_to_graphs(cls)
-            with subclasses_off():
-                return func(*args, **(kwargs or {}))
+            return _traced(cls, func, types, args, kwargs or {})
         if kwargs or len(types) > 1:
             count = getrefcount(result := _call(cls, func, types, args, kwargs))
         else:
             count = getrefcount(result := call_plainly(func, types, args))
         if type(result) is not Tensor:
+            if result is None or type(result) is cls:
+                if kwargs or (args and type(first := args[0]) is cls and SAMPLES in first.__dict__):
+                    _note_writing(result, cls, func, args, kwargs)
+                return result
             if type(result) is _SIZE or not isinstance(result, (tuple, list)) or not result:
                 return result
             return _typed_entries(result, count == _UNHELD, cls, func, args, kwargs)
         # Only a tensor that nobody else holds may change class. A holder in C++ counts too.
         if count != _UNHELD or (_ASK_CPP and use_count(result) > 1):
-            return _typed_alias(result, cls, func, args, kwargs)
+            typed = _typed_alias(result, cls, func, args, kwargs)
+            if typed is not result:
+                (typed.__dict__,) = _metadata(cls, func, args, kwargs, [typed])
+            return typed
         result.__class__ = cls
         if args and type(first := args[0]) is cls:
             own = first.__dict__
             if not own:
                 return result
-            if IS_PARAMETER not in own and IS_BUFFER not in own and not cls._cached:
+            if cls._special.isdisjoint(own):
                 result.__dict__ = own.copy()
                 return result
-        result.__dict__ = _metadata(cls, args, kwargs)
+        (result.__dict__,) = _metadata(cls, func, args, kwargs, [result])
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -127,17 +144,56 @@ def _operands(args: Any, kwargs: Any) -> Iterator[Any]:
         else:
             yield argument
 
+# %% ../nbs/api/08_typed.ipynb #985e29e1
+def _inherited(operand: Any) -> Metadata:
+    unshared = operand._unshared
+    return {name: value for name, value in vars(operand).items() if name not in unshared}
+
+# %% ../nbs/api/08_typed.ipynb #1da07dda
+def _of_joined(cls: Any, func: Any, args: Any, kwargs: Any, result: Tensor) -> Metadata:
+    tensors = args[0] if args else kwargs["tensors"]
+    dicts = [each.__dict__ for each in tensors if isinstance(each, cls)]
+    with suppress(RuntimeError, ValueError):  # They hold arrays
+        if dicts and cls._special.isdisjoint(dicts[0]) and dicts.count(dicts[0]) == len(dicts):
+            return dict(dicts[0])
+    parts = [
+        _inherited(each) if isinstance(each, TypedTensor) and issubclass(cls, type(each)) else None
+        for each in tensors
+    ]
+    with subclasses_off():
+        return of_joined(func, args, kwargs or {}, parts, result) if any(parts) else {}
+
+# %% ../nbs/api/08_typed.ipynb #c931f46c
+def _typed_operands(args: Any, kwargs: Any) -> list[Tensor]:
+    return [each for each in _operands(args, kwargs) if isinstance(each, TypedTensor)]
+
 # %% ../nbs/api/08_typed.ipynb #1d2e370c
-_MARKS = TORCH_MARKS | {COORDINATES}
+def _metadata(
+    cls: Any, func: Any, args: Any, kwargs: Any, results: Sequence[Tensor]
+) -> list[Metadata]:
+    "For each result, that of the first operand of class `cls`."
+    if func in JOINING:
+        return [_of_joined(cls, func, args, kwargs, results[0])]
+    for source in _operands(args, kwargs):
+        if type(source) is cls:
+            metadata = _inherited(source)
+            if SAMPLES not in metadata:
+                return [metadata] if len(results) == 1 else [metadata.copy() for _ in results]
+            with subclasses_off():
+                operands = _typed_operands(args, kwargs)
+                return followed(func, args, kwargs or {}, source, metadata, operands, results)
+    return [{} for _ in results]
 
-
-def _metadata(cls: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    "That of the first operand of class `cls`."
-    for operand in _operands(args, kwargs):
-        if type(operand) is cls:
-            unshared = _MARKS | cls._cached
-            return {key: value for key, value in vars(operand).items() if key not in unshared}
-    return {}
+# %% ../nbs/api/08_typed.ipynb #df7b38a5
+def _note_writing(result: Any, cls: Any, func: Any, args: Any, kwargs: Any) -> None:
+    "After an op that may have worked in place. A worker's `default_collate` stacks into `out`."
+    if kwargs and result is not None and kwargs.get("out") is result:
+        inputs = {name: value for name, value in kwargs.items() if name != "out"}
+        if func in JOINING or any(SAMPLES in vars(each) for each in _typed_operands(args, kwargs)):
+            (result.__dict__,) = _metadata(cls, func, args, inputs, [result])
+    elif args and type(target := args[0]) is cls and SAMPLES in vars(target):
+        with subclasses_off():
+            target.__dict__ = written(func, args, vars(target), _typed_operands(args, kwargs))
 
 # %% ../nbs/api/08_typed.ipynb #9c20a744
 _GETTERS = torch.overrides.get_default_nowrap_functions()  # `.grad` and `._base`
@@ -152,7 +208,6 @@ def _typed_alias(result: Tensor, cls: Any, func: Any, args: Any, kwargs: Any) ->
         call_plainly(Tensor.requires_grad_, (), (typed,))
     else:
         typed = alias(result, cls)
-    typed.__dict__ = _metadata(cls, args, kwargs)
     return typed
 
 # %% ../nbs/api/08_typed.ipynb #e41e97c9
@@ -160,21 +215,73 @@ def _typed_entries(results: Any, unheld: bool, cls: Any, func: Any, args: Any, k
     "The sequence `results` with its plain tensors typed."
     if not isinstance(results[0], Tensor):
         return results
-    entries, metadata, replaced = [], _metadata(cls, args, kwargs), False
+    entries, new, replaced = [], [], False
     for index in range(len(results)):
         # The sequence holds one more reference.
         alone = getrefcount(entry := results[index]) == _UNHELD + 1
         if type(entry) is Tensor:
             if alone and unheld and not (_ASK_CPP and use_count(entry) > 1):
                 entry.__class__ = cls
-                entry.__dict__ = metadata.copy()
             else:
                 entry = _typed_alias(entry, cls, func, args, kwargs)
                 replaced |= entry is not results[index]
+            if type(entry) is cls:
+                new.append(entry)
         entries.append(entry)
+    for entry, metadata in zip(new, _metadata(cls, func, args, kwargs, new), strict=True):
+        entry.__dict__ = metadata
     if not replaced:
         return results
     return type(results)._make(entries) if hasattr(results, "_make") else type(results)(entries)
+
+# %% ../nbs/api/08_typed.ipynb #96f01750
+@never_compiled
+def _outside_graph(cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return TypedTensor.__torch_function__.__func__(cls, func, types, args, kwargs)  # type: ignore[attr-defined]
+
+# %% ../nbs/api/08_typed.ipynb #5f903264
+def _binds_a_method(func: Any) -> bool:
+    return getattr(func, "__name__", "") == "__get__" and isinstance(func.__self__, FunctionType)
+
+# %% ../nbs/api/08_typed.ipynb #81b51ae7
+def _method_name(func: Any) -> str | None:
+    "That of a tensor's method in Python. Traced as a function, it would come back here for ever."
+    names = (name for name, method in vars(Tensor).items() if method is func)
+    return next(names, None) if isinstance(func, FunctionType) else None
+
+# %% ../nbs/api/08_typed.ipynb #f4dce326
+def _traced(cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    "An op under `torch.compile`, in code that it can trace."
+    admit_to_graphs(cls)
+    if while_tracing(_binds_a_method, func):  # torch 2.14 fails on its own call of this
+        return lambda *rest, **options: _traced(
+            cls, func.__self__, types, (*args[:1], *rest), options
+        )
+    if kwargs.get("out") is not None or not while_tracing(inherit, cls, func, args, kwargs, []):
+        return _outside_graph(cls, func, types, args, kwargs)
+    with subclasses_off():
+        name = while_tracing(_method_name, func)
+        result = getattr(args[0], name)(*args[1:], **kwargs) if name else func(*args, **kwargs)
+        while_tracing(bool, args)  # That gives their classes back, after an op in place
+        if func in torch.overrides.get_default_nowrap_functions():
+            return result
+        if isinstance(result, Tensor):
+            if args and result is args[0]:
+                return args[0]
+            new = [result.as_subclass(cls)]
+            result = new[0]
+        elif (
+            isinstance(result, (tuple, list))
+            and result
+            and all(isinstance(x, Tensor) for x in result)
+        ):
+            new = [each.as_subclass(cls) for each in result]
+            result = type(result)(new)
+        else:
+            return result
+    if while_tracing(inherit, cls, func, args, kwargs, new):
+        return result
+    return _outside_graph(cls, func, types, args, kwargs)
 
 # %% ../nbs/api/08_typed.ipynb #eea3866f
 @lru_cache(maxsize=1024)

@@ -35,7 +35,7 @@ def left_padding_holds_across_ranks(rank):
     left = {"pad": 0, "padding_side": "left"}
     loader = DataLoader(range(7), 2, sampler=DistributedSampler(range(7)))
     assert_same(collected(loader, model, **left), model(range(7)))
-    with pytest.warns(UserWarning, match="padded on the left"):
+    with pytest.raises(TensorcastError, match="padded on the left"):
         collected(loader, model, pad=0)
 
 
@@ -62,23 +62,42 @@ def a_rank_without_batches_and_a_group(rank):
         Collector(group=groups[1 - rank]).result()
 
 
-def padding_counts_twice_in_a_mean(rank):
-    def model(ids):
-        return {"loss": torch.tensor(ids).add(1.0).mean(), "each": torch.tensor(ids).add(1.0)}
+def a_mean_counts_each_sample_once(rank):
+    def losses(ids):
+        return torch.as_tensor(ids).add(1.0)
 
-    loader = DataLoader(range(5), 2, sampler=DistributedSampler(range(5), shuffle=False))
-    result = collected(loader, model, mean="loss")
-    assert (result["loss"].item(), result["each"].mean().item()) == (pytest.approx(16 / 6), 3)
+    for count in (5, 6, 7, 9):
+        sharded = DataLoader(range(count), 2, sampler=DistributedSampler(range(count)))
+        prepared = accelerator().prepare(DataLoader(range(count), 2))
+        for loader, pads in ((sharded, count % 2), (prepared, count % 4)):
+            assert collected(loader, losses, mean="^").item() == (count + 1) / 2
+            if pads:
+                with pytest.raises(TensorcastError, match="a value for each sample"):
+                    Collector(loader, mean="^").add(losses(next(iter(loader))).mean())
+            else:
+                assert collected(loader, lambda x: losses(x).mean(), mean="^") == (count + 1) / 2
+    collector = Collector(mean="^")
+    collector.add(1.0, ids=[rank, 2])
+    with pytest.raises(TensorcastError, match="a value for each sample"):
+        collector.result()
+
+
+def ids_may_repeat_only_as_padding_does(rank):
+    collector = Collector()
+    collector.add([rank, 2], ids=[rank, 2])
+    collector.add([3 + rank], ids=[3 + rank])
+    with pytest.raises(TensorcastError, match="some would be dropped"):
+        collector.result()
 
 
 def a_gap_and_weights_across_ranks(rank):
-    sampler = DistributedSampler(range(11))
+    sampler = DistributedSampler(range(10))
     collector = Collector(
-        loader := DataLoader(range(11), 4, sampler=sampler, drop_last=True), mean="loss"
+        loader := DataLoader(range(10), 4, sampler=sampler, drop_last=True), mean="loss"
     )
     for ids in loader:
         collector.add({"y": ids, "loss": 1.0 + 4 * rank}, weight=30 - 20 * rank)
-    with pytest.warns(UserWarning, match="8 of the dataset's 11 samples, so row i"):
+    with pytest.warns(UserWarning, match="8 of the dataset's 10 samples, so row i"):
         result = collector.result()
     assert (collector.ids(), result["loss"]) == (result["y"].tolist(), 2)
     assert collector.ids(rank=1) == (result["y"].tolist() if rank else None)
@@ -88,11 +107,12 @@ def a_gap_and_weights_across_ranks(rank):
         collector.result()
 
 
-def an_unknown_order_warns(rank):
+def an_unknown_order_is_refused(rank):
     own = DataLoader([10 * rank, 10 * rank + 1, 10 * rank + 2], 2)
-    with pytest.warns(UserWarning, match="order of arrival"):
-        assert collected(own, list) == [0, 1, 2, 10, 11, 12]
-    with pytest.warns(UserWarning, match="6 samples have only 3 ids.*ids="):
+    with pytest.raises(TensorcastError, match="order of arrival"):
+        Collector(own).add(next(iter(own)))
+    assert collected(own, list, in_order=False) == [0, 1, 2, 10, 11, 12]
+    with pytest.raises(TensorcastError, match=r"6 samples have only 3 ids.*ids="):
         collected(DataLoader(own.dataset, 4, sampler=[2, 1, 0]), list)
 
 
@@ -137,8 +157,9 @@ def accelerate(rank):
 def a_collate_function_that_sorts_loses_no_sample(rank):
     sampler = DistributedSampler(range(7), shuffle=False)
     loader = DataLoader(range(7), 4, sampler=sampler, collate_fn=lambda x: torch.tensor(sorted(x)))
-    with pytest.warns(UserWarning, match="collate function changes.*ids="):
-        assert collected(loader, list) == [0, 2, 4, 6, 0, 1, 3, 5]
+    with pytest.raises(TensorcastError, match=r"collate function changes.*ids="):
+        collected(loader, list)
+    assert collected(loader, list, in_order=False) == [0, 2, 4, 6, 0, 1, 3, 5]
 
 
 def accelerator(**options):
@@ -180,11 +201,11 @@ def streams_that_accelerate_pads(rank):
             rest = collected(skip_first_batches(loader, 1), torch.tensor)
             assert rest.tolist() == list(range(4 if split else 8, count))
     loader = accelerator().prepare(DataLoader(Counted(7), 2))
-    with pytest.warns(UserWarning, match="pad the ranks.*ids="):  # Two rows for each sample
-        assert len(collected(loader, lambda ids: ids + ids)) == 16
+    with pytest.raises(TensorcastError, match=r"ids=.*pad the ranks"):  # Two rows for each sample
+        collected(loader, lambda ids: ids + ids)
     for loader in (DataLoader(Counted(5), 2), DataLoader(range(5), 2, shuffle=True)):
-        with pytest.warns(UserWarning, match="pad the ranks.*ids="):
-            assert len(collected(accelerator(dispatch_batches=False).prepare(loader), list)) == 8
+        prepared = accelerator(dispatch_batches=False).prepare(loader)
+        assert len(collected(prepared, list, in_order=False)) == 8
 
 
 def lightning_predictions(rank):
@@ -216,9 +237,10 @@ CHECKS = [
     left_padding_holds_across_ranks,
     many_messages_to_one_rank,
     a_rank_without_batches_and_a_group,
-    padding_counts_twice_in_a_mean,
+    a_mean_counts_each_sample_once,
+    ids_may_repeat_only_as_padding_does,
     a_gap_and_weights_across_ranks,
-    an_unknown_order_warns,
+    an_unknown_order_is_refused,
     an_error_reaches_every_rank,
     accelerate,
     a_collate_function_that_sorts_loses_no_sample,

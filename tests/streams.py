@@ -10,6 +10,8 @@ calls, and is no run on a GPU.
   recorded for the consumer's stream.
 - Memory that was recorded is free only once the host has waited for a later event of the
   consumer's.
+- The consumer's copy into pinned memory happens only when something waits for it, and an
+  asynchronous copy to the host has not arrived when the call returns.
 - Pinning, using a stream or destroying an event opens a context on the thread's current device.
 """
 
@@ -46,12 +48,20 @@ class Block:
 class Event:
     def __init__(self, machine, copies, finished):
         self.machine, self.copies, self.finished = machine, copies, finished
+        self.writes = []
+
+    def finish_writes(self):
+        for write in self.writes:
+            if write in self.machine.consumer.writes:
+                self.machine.consumer.writes.remove(write)
+                write()
 
     def __del__(self):
         self.machine.open_context()
 
     def synchronize(self):
         self.machine.open_context()
+        self.finish_writes()
         for block in self.copies:
             block.write()
         for block in self.finished:
@@ -61,12 +71,16 @@ class Event:
 class Stream:
     def __init__(self, machine):
         self.machine, self.copies, self.awaited = machine, [], []
+        self.writes = []  # Functions that write to the host's memory
 
     def record_event(self):
-        return Event(self.machine, list(self.copies), list(self.awaited))
+        event = Event(self.machine, list(self.copies), list(self.awaited))
+        event.writes = list(self.writes)
+        return event
 
     def wait_event(self, event):
         self.awaited += event.copies
+        event.finish_writes()
 
 
 class Machine:
@@ -79,6 +93,8 @@ class Machine:
         self.device = torch.device(lazy())
 
         def to(tensor, *args, **options):
+            if options.get("non_blocking") and not tensor.is_cpu and str(args[0]) == "cpu":
+                return torch.full(tensor.shape, POISON, dtype=tensor.dtype)
             if not (args and isinstance(args[0], torch.device) and args[0].type == "lazy"):
                 return real_to(tensor, *args, **options)
             if tensor.device.type == "lazy":

@@ -145,8 +145,34 @@ def test_timms_schedulers_count_updates_and_resume():
     train(second, X[0]), train(second, X[1])
     by_hand.scheduler.step_update(3)
     assert second.lrs == by_hand.lrs != first.lrs
-    with pytest.warns(UserWarning, match="t_in_epochs=False"):
+    with pytest.raises(TensorcastError, match="t_in_epochs=False"):
         make()
+
+
+def test_a_scheduler_that_counts_epochs_advances_at_each_ones_end():
+    from timm.scheduler import StepLRScheduler
+
+    model = nn.Linear(1, 1)
+    optimizer = SGD(model.parameters(), 0.4)
+    options = {"scheduler": StepLRScheduler(optimizer, 1, 0.5), "updates_per_epoch": 2}
+    stepper, rates = AmpStepper(model, optimizer, "fp32", **options), []
+    for _ in range(5):
+        rates += stepper.lrs
+        stepper.step(model(torch.ones(1)).sum())
+    assert rates == [0.4, 0.4, 0.2, 0.2, 0.1]
+    options["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with pytest.raises(TensorcastError, match="is for timm's"):
+        AmpStepper(model, optimizer, "fp32", **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", "lazy"])
+def test_a_change_of_sign_through_data_is_seen(device):
+    from devices import lazy
+
+    from tensorcast._amp.masters import _checksums
+
+    weight = torch.tensor([1.0, 2, -3]).bfloat16().to(lazy() if device == "lazy" else device)
+    assert _checksums([weight]).item() != _checksums([-weight]).item()
 
 
 def test_half_weights_under_lookahead():
@@ -326,8 +352,21 @@ def fsdp2_that_holds_gradients_back(rank):
     with stepper.autocast():
         loss = model(X[rank]).mean()
     stepper.step(loss)
-    with pytest.warns(UserWarning, match="Save it after an update"):
+    with pytest.raises(TensorcastError, match="Save it after an update"):
         stepper.state_dict()
+
+
+def a_forgotten_attach(rank):
+    model = two_layers()
+    stepper = AmpStepper(model, SGD(model.parameters(), 0.1), "bf16", half_weights=True)
+    with stepper.autocast():
+        loss = DistributedDataParallel(model)(X[rank]).mean()
+    with pytest.raises(TensorcastError, match="attach"):
+        stepper.step(loss)
+    stepper.attach(None)
+    with stepper.autocast():
+        loss = model(X[rank]).mean()
+    assert stepper.step(loss).stepped
 
 
 def last_after_the_forward_pass(rank):
@@ -368,6 +407,7 @@ def a_nan_on_one_rank_without_a_wait(rank):
 
 
 ON_TWO_RANKS = [
+    a_forgotten_attach,
     a_nan_on_one_rank_without_a_wait,
     several_ddp_wrappers,
     another_backward_pass_and_bucket_views,

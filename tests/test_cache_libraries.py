@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from tensorcast import CachedDataset, TensorcastError, TensorcastWarning, speed_up
+from tensorcast import CachedDataset, TensorcastError, speed_up
 
 ROWS = {"level": list(range(8)), "length": [3, 1, 2] * 2 + [1, 1], "x": [[[1.0, 2], [3, 4]]] * 8}
 
@@ -134,7 +134,7 @@ def test_a_pipeline_for_the_image_alone_is_named():
     pairs = Made(3, lambda index: (data.picture(index)[0], np.array([0, 1])))
     with pytest.raises(TensorcastError, match=r"fails on it.*speed_up\(loader\)"):
         CachedDataset(pairs, transforms.Compose([transforms.ToTensor()]))[0]
-    with pytest.warns(TensorcastWarning, match=r"label into an image.*CachedDataset\(dataset\)"):
+    with pytest.raises(TensorcastError, match=r"label into an image.*CachedDataset\(dataset\)"):
         CachedDataset(pairs, v2.Compose([v2.ToImage()]))[0]
     with pytest.raises(TypeError):
         CachedDataset([("a", 1)], transforms.Compose([transforms.ToTensor()]))[0]

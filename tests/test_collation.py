@@ -36,7 +36,6 @@ LEAVES = st.sampled_from(
         str,
         lambda i: bytes(i),
         lambda i: i % 2 == 0,
-        lambda i: i + 0.5 if i else 0,
         lambda i: Level.high,
         np.float32,
         lambda i: np.full((2, 1), i, np.int16),
@@ -174,7 +173,6 @@ def test_metadata_that_all_samples_share_is_kept():
         (["a"], ["a", "b"], False),
         (torch.ones(1), torch.ones(1, 1), False),
         (boxes(64), boxes(65), False),
-        (TypedTensor([1], source="a"), TypedTensor([1], source="b"), False),
         (torch.ones(4, 3), zoo.marked(), False),
     ],
 )
@@ -217,3 +215,16 @@ def test_one_padding_for_all_leaves_a_tuples_fields_apart():
     assert (tokens.tolist(), tags.tolist()) == ([[1, 2], [3, 0]], [[7, 8], [9, 0]])
     assert (labels.tolist(), count.tolist(), share.tolist()) == ([0, 1], [1, 2], [0.5, 0.25])
     assert captions == default_collate([("a",), (None,)])[0]
+
+
+@pytest.mark.parametrize("first", [0, True, np.int64(0), np.float32(0), torch.tensor(0)])
+def test_a_float_after_an_integer_is_not_rounded(first):
+    time = 1700000001.25
+    later = torch.tensor(time, dtype=torch.float64) if torch.is_tensor(first) else time
+    assert collate([{"time": first}, {"time": later}])["time"][1].item() == time
+
+
+@pytest.mark.parametrize("pair", [(2**60 + 1, 0.5), (torch.tensor(2**24 + 1), torch.tensor(0.5))])
+def test_an_integer_that_a_float_would_round_is_refused(pair):
+    with pytest.raises(TensorcastError, match="would round"):
+        collate(pair)

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import pickle
 import random
-import warnings
 import weakref
 
 import numpy as np
@@ -99,10 +98,10 @@ def test_without_a_loader_or_sizes(name):
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.sampled_from(sorted(OUTPUTS)), st.permutations(range(9)), st.integers(0, 8), st.randoms())
-def test_any_order_with_a_repeat(name, order, repeat, shuffler):
-    ids, collector = [*order, repeat], Collector(pad=-1)
-    cuts = [0, 1, *sorted(shuffler.sample(range(3, 10), 2)), 10]
+@given(st.sampled_from(sorted(OUTPUTS)), st.permutations(range(9)), st.randoms())
+def test_any_order(name, order, shuffler):
+    ids, collector = order, Collector(pad=-1)
+    cuts = [0, 1, *sorted(shuffler.sample(range(3, 9), 2)), 9]
     for start, stop in itertools.pairwise(cuts):
         collector.add(OUTPUTS[name](ids[start:stop]), ids=np.array(ids[start:stop]))
     assert_same(collector.result(), OUTPUTS[name](list(range(9))))
@@ -112,12 +111,13 @@ def test_a_language_models_output():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1)
     model, collector = transformers.GPT2LMHeadModel(config).eval(), Collector(pad=0, mean="loss")
+    with pytest.raises(TensorcastError, match="use_cache=False"):
+        collector.add(model(torch.randint(9, (2, 3))), ids=[2, 1])
     outputs = [
-        model(ids, labels=ids, output_hidden_states=True)
+        model(ids, labels=ids, output_hidden_states=True, use_cache=False)
         for ids in (torch.randint(9, (2, 3)), torch.randint(9, (1, 5)))
     ]
-    with pytest.warns(UserWarning, match="use_cache=False"):
-        collector.add(outputs[0], ids=[2, 1]), collector.add(outputs[1], ids=[0])
+    collector.add(outputs[0], ids=[2, 1]), collector.add(outputs[1], ids=[0])
     result = collector.result()
     assert (type(result), result.past_key_values) == (type(outputs[0]), None)
     assert result["logits"] is result.logits
@@ -133,7 +133,7 @@ def test_each_monai_sample_keeps_its_metadata():
         for i in range(5)
     ]
     collector = Collector()
-    for ids in ([4, 1], [0, 3], [2, 4]):
+    for ids in ([4, 1], [0, 3], [2]):
         batch = data.list_data_collate([scans[i] for i in ids]) * 2
         collector.add({"mask": batch}, ids=ids)
         batch.meta["file"].clear(), batch.affine.zero_()
@@ -145,11 +145,11 @@ def test_each_monai_sample_keeps_its_metadata():
 def test_containers_that_know_their_samples():
     graphs, tensordict = map(pytest.importorskip, ("torch_geometric.data", "tensordict"))
     collector = Collector()
-    for ids in ([2, 0], [1, 2]):
+    for ids in ([2, 0], [1]):
         output = {
             "packed": pack_sequence([torch.ones(i + 1) for i in ids], enforce_sorted=False),
             "graphs": collate([graphs.Data(x=torch.ones(i + 1, 1), num_nodes=i + 1) for i in ids]),
-            "table": tensordict.TensorDict({"x": torch.tensor(ids)}, [2]),
+            "table": tensordict.TensorDict({"x": torch.tensor(ids)}, [len(ids)]),
         }
         collector.add(output, ids=ids)
     result = collector.result()
@@ -164,7 +164,7 @@ def test_a_spec_for_flat_and_shared_fields_can_come_late():
         return {"n": torch.tensor(ids), "flat": flat, "classes": ["cat", "dog"]}
 
     collector = Collector()
-    for ids in ([3, 0, 4], [2, 1], [3]):
+    for ids in ([3, 0, 4], [2, 1]):
         collector.add(model(ids), ids=ids)
     with pytest.raises(TensorcastError, match=r"BatchSpec\.from_batch\(output"):
         collector.result()
@@ -263,8 +263,7 @@ def test_a_shuffled_loader_gives_sizes_and_its_random_state_is_left_alone():
     torch.manual_seed(1)
     expected, state = torch.cat(list(loader)).tolist(), (torch.get_rng_state(), random.getstate())
     torch.manual_seed(1)
-    with pytest.warns(UserWarning, match="order of arrival.*ids="):
-        assert [2 * each["score"] for each in collected(loader, detections)] == expected
+    assert [2 * each["score"] for each in collected(loader, detections, in_order=False)] == expected
     assert (torch.equal(torch.get_rng_state(), state[0]), random.getstate()) == (True, state[1])
 
 
@@ -283,8 +282,10 @@ def test_epochs_micro_batches_and_a_break():
         collector.add(batch)
     collector.reset()
     collector.add(first := next(iter(loader)))
-    with pytest.warns(UserWarning, match="4 of this rank's 7 samples"):
-        assert collector.result().tolist() == sorted(first.tolist())
+    with pytest.raises(TensorcastError, match="4 of a rank's 7 samples"):
+        collector.result()
+    collector.stops_early = True
+    assert collector.result().tolist() == sorted(first.tolist())
 
 
 def test_empty_batches_and_string_ids():
@@ -295,17 +296,54 @@ def test_empty_batches_and_string_ids():
     assert_same(collector.result(), {"y": torch.tensor([97, 98, 99]), "loss": torch.tensor(98.0)})
 
 
-def test_warnings():
+def test_repeated_ids_a_typo_and_a_doubtful_dimension():
     collector = Collector()
-    collector.add(rows([0, 1]), ids=[0, 1]), collector.add(rows([2, 3]), ids=[0, 1])
-    with pytest.warns(UserWarning, match="4 samples have only 2 ids"):
-        collector.result()
+    collector.add(rows([0, 1]), ids=[0, 1])
+    with pytest.raises(TensorcastError, match="the id 1 has come twice"):
+        collector.add(rows([2, 3]), ids=[2, 1])
+    collector.add(rows([2]), ids=[2])
+    assert len(collector.result()) == 3
     with pytest.warns(UserWarning, match="mean='lsos' matches nothing"):
         Collector(mean="lsos").add({"loss": 1, "y": rows([1])})
     collector = Collector()
     collector.add(torch.ones(4, 2, 5), size=2), collector.add(torch.ones(4, 2, 5), size=2)
-    with pytest.warns(UserWarning, match="along dim 1"):
-        assert collector.result().shape == (4, 4, 5)
+    with pytest.raises(TensorcastError, match="dim 1 has the batch size"):
+        collector.result()
+
+
+def test_ids_are_not_given_after_a_batch_may_have_been_skipped():
+    collector = Collector(loader := DataLoader(range(6), 2))
+    for batch in [*loader][::2]:
+        collector.add(batch)
+    assert collector.result().tolist() == [0, 1, 4, 5]
+    with pytest.raises(TensorcastError, match="If batches were skipped"):
+        collector.ids()
+
+
+@pytest.mark.parametrize("form", [torch.tensor, np.array, lambda x: torch.tensor(x)[:, None]])
+def test_a_mean_of_each_samples_loss(form):
+    loader = DataLoader(range(7), 3, sampler=[6, 0, 3, 1, 5, 2, 4])
+    collector = Collector(loader, mean="loss")
+    for batch in loader:
+        collector.add({"loss": form([float(each**2) for each in batch]), "y": batch})
+        collector = pickle.loads(pickle.dumps(collector))
+    assert float(collector.result()["loss"]) == 13
+    with pytest.raises(TensorcastError, match="2 values in a batch of 3"):
+        Collector(loader, mean="^").add(form([1.0, 2.0]))
+    with pytest.raises(TensorcastError, match="`weight` is for a batch's one number"):
+        Collector(mean="^").add(form([1.0, 2.0]), weight=5)
+
+
+def test_parts_that_are_shared_take_linear_time():
+    tree = torch.ones(2)
+    for _ in range(40):
+        tree = {"a": tree, "b": tree}
+    (collector := Collector()).add(tree, size=2)
+    collector.add(tree, size=2)
+    for joined in (collector.result(), collate([tree, tree])):
+        for _ in range(40):
+            joined = joined["b"]
+        assert joined.numel() == 4
 
 
 def filled(*batches, **options):
@@ -332,7 +370,7 @@ LOOP.append(LOOP)
         (lambda: Collector().add([1], ids=[0.5]), "must list"),
         (lambda: Collector().add([1], ids=[0], size=2), "1 `ids` for 2"),
         (lambda: Collector().add(LOOP), "contains itself"),
-        (lambda: Collector(mean="y").add({"y": torch.ones(2)}), "At `y`.*shape"),
+        (lambda: Collector(mean="y").add({"y": torch.ones(2, 3)}), "At `y`.*shape"),
         (lambda: filled(([1], {})).result(rank=1), "no rank 1"),
         (lambda: filled(([1], {"ids": [0]}), ([1], {})).result(), "only some"),
         (lambda: filled(([1], {"ids": [0]}), ([1], {"ids": ["a"]})).result(), "cannot be sorted"),
@@ -354,11 +392,13 @@ def test_an_empty_batch_of_unknown_size_stays_out_of_a_mean():
     assert collector.result()["loss"] == 2
 
 
-def test_a_repeat_is_dropped_when_ids_are_tuples_of_tensors():
+def test_a_repeat_is_found_when_ids_are_tuples_of_tensors():
     collector = Collector()
-    for names, ids in (("ab", [[0, 0], [0, 1]]), ("ca", [[1, 0], [0, 0]])):
-        collector.add(list(names), ids=[tuple(row) for row in torch.tensor(ids)])
-    assert collector.result() == list("abc")
+    ids = [tuple(row) for row in torch.tensor([[0, 1], [0, 0], [0, 1]])]
+    collector.add(["b", "a"], ids=ids[:2])
+    with pytest.raises(TensorcastError, match="has come twice"):
+        collector.add(["c"], ids=ids[2:])
+    assert collector.result() == ["a", "b"]
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital'")
@@ -369,23 +409,20 @@ def test_a_pass_that_began_before_accelerate_set_its_sampler_is_not_replayed():
     stock = DataLoader(range(7), 2, shuffle=True, num_workers=1, generator=generator)
     loader = prepare_data_loader(stock, use_seedable_sampler=True, use_stateful_dataloader=True)
     for epoch in range(2):
-        collector, arrived = Collector(loader), []
+        collector, arrived = Collector(loader, in_order=epoch > 0), []
         for batch in loader:
             collector.add(batch)
             arrived += batch.tolist()
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            result = collector.result().tolist()
-        assert result == (arrived if caught else list(range(7)))
-        assert not (epoch and caught)
+        assert collector.result().tolist() in ([*range(7)], None if epoch else arrived)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_wide_unsigned_integers_are_put_in_order(dtype, shape):
     collector = Collector()
-    for ids in ([2, 0], [1, 0]):
+    for ids in ([2, 0], [1]):
         values = torch.tensor([65535 - each for each in ids], dtype=dtype)
-        collector.add(values.reshape(2, *shape), ids=ids)
+        collector.add(values.reshape(-1, *shape), ids=ids)
     result = collector.result()
     assert (result.dtype, result.flatten().tolist()) == (dtype, [65535, 65534, 65533])
 

@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 
 from tensorcast import (
     Collector,
-    GuessWarning,
     PooledCollate,
     TensorcastError,
     TensorcastWarning,
@@ -29,8 +28,8 @@ TEXTS = [torch.full((length,), index) for index, length in enumerate(LENGTHS)]
 ORDER = [5, 0, 9, 3, 1, 10, 7, 2, 8, 4, 6]
 
 
-def collected(loader, output=lambda batch: batch):
-    collector = Collector(loader)
+def collected(loader, output=lambda batch: batch, **options):
+    collector = Collector(loader, **options)
     for batch in loader:
         collector.add(output(batch))
     return collector.result().tolist()
@@ -91,13 +90,13 @@ def test_an_ordinary_collate_function_raises_no_alarm_and_disturbs_nothing(name)
 @pytest.mark.parametrize("name", MOVING)
 def test_a_collate_function_that_reorders(name):
     random.seed(0)
-    with pytest.warns(TensorcastWarning, match="collate function changes.*ids="):
-        assert sampled_order(MOVING[name]) == ORDER
+    with pytest.raises(TensorcastError, match=r"collate function changes.*ids="):
+        sampled_order(MOVING[name])
 
 
 def test_a_collate_function_that_cannot_be_tried():
-    with pytest.warns(GuessWarning, match="few samples raised.*ids="):
-        assert sampled_order(lambda texts: torch.ones(4).view(len(texts))) == list(range(11))
+    with pytest.raises(TensorcastError, match=r"sorts raised.*ids="):
+        sampled_order(lambda texts: torch.ones(4).view(len(texts)))
 
 
 class Opening(Dataset):
@@ -115,8 +114,7 @@ class Opening(Dataset):
 def test_a_dataset_for_workers_is_not_touched_in_this_process(wrap):
     backwards = wrap(lambda x: torch.tensor(x[::-1]))
     loader = DataLoader(Opening(), 2, num_workers=1, collate_fn=backwards)
-    with pytest.warns(TensorcastWarning, match="collate function changes"):
-        assert collected(loader) == [1, 0, 3, 2]
+    assert collected(loader, in_order=False) == [1, 0, 3, 2]
     assert not loader.dataset.opened
 
 
@@ -165,7 +163,7 @@ def padded_by_accelerate():
     ],
 )
 def test_an_order_that_cannot_be_known(make):
-    with pytest.warns(TensorcastWarning, match="order is not known.*ids="):
+    with pytest.raises(TensorcastError, match=r"order is not known.*ids="):
         collected(make())
 
 
@@ -182,8 +180,8 @@ def test_orders_that_can_be_known():
 
 
 def test_repeats_in_place_of_other_samples_are_no_padding():
-    with pytest.warns(TensorcastWarning, match="4 samples have only 3 ids"):
-        assert collected(DataLoader(range(4), 4, sampler=[2, 0, 2, 1])) == [0, 1, 2]
+    with pytest.raises(TensorcastError, match="the id 2 has come twice"):
+        collected(DataLoader(range(4), 4, sampler=[2, 0, 2, 1]))
 
 
 def test_a_collector_pickles_as_public_classes_and_plain_data():
@@ -250,7 +248,7 @@ def test_a_dataset_that_sorts_its_reads(workers):
     data = Sorts(range(11))
     assert collected(DataLoader(data, 4, num_workers=workers)) == list(range(11))
     for loader in (DataLoader(data, 4, sampler=ORDER), DataLoader(Subset(data, ORDER), 4)):
-        with pytest.warns(TensorcastWarning, match="changes the samples' order.*ids="):
+        with pytest.raises(TensorcastError, match=r"changes the samples' order.*ids="):
             collected(loader)
 
 
@@ -265,7 +263,7 @@ def test_a_sort_that_moves_one_sample_of_many_is_found():
             collector = Collector(DataLoader(data, 10, collate_fn=lambda x: join(arrange(x))))  # noqa: B023
             for ids in torch.arange(400).split(10):
                 collector.add(ids)
-            with pytest.warns(TensorcastWarning, match="collate function changes"):
+            with pytest.raises(TensorcastError, match="collate function changes"):
                 collector.result()
             with pytest.raises(TensorcastError, match="collate function changes"):
                 collector.ids()
@@ -284,7 +282,7 @@ def test_the_trial_leaves_a_stateful_function_and_dataset_alone_and_is_made_once
     assert collected(loader) == collected(loader) == [0, 1, 2, 3]
     assert (calls, loader.collate_fn, log.read_text()) == ([2] * 4, counting, "." * 5)
     loader.collate_fn = lambda rows: torch.tensor(rows[::-1])
-    with pytest.warns(TensorcastWarning, match="collate function changes"):
+    with pytest.raises(TensorcastError, match="collate function changes"):
         collected(loader)
 
 
@@ -292,7 +290,7 @@ def test_a_fastai_loader_that_sorts_each_batch():
     from fastai.data.load import DataLoader as FastaiLoader
 
     assert collected(FastaiLoader([3, 1, 2, 0], bs=2)) == [3, 1, 2, 0]
-    with pytest.warns(TensorcastWarning, match="collate function changes"):
+    with pytest.raises(TensorcastError, match="collate function changes"):
         collected(FastaiLoader([3, 1, 2, 0], bs=2, before_batch=sorted))
 
 
@@ -317,7 +315,7 @@ def test_a_gap_is_reported_and_the_ids_name_the_rows(name, own_ids):
 
 def test_the_first_samples_of_a_dataset_have_no_gap():
     assert collected(DataLoader(range(11), 4, sampler=range(6))) == list(range(6))
-    collector = Collector(DataLoader(range(11), 4, drop_last=True))
+    collector = Collector(DataLoader(range(11), 4, drop_last=True), stops_early=True)
     collector.add(torch.arange(4))
     assert collector.result().tolist() == collector.ids() == [0, 1, 2, 3]
 
@@ -330,7 +328,7 @@ def test_the_ids_of_rows_without_indices():
     collector = Collector()
     collector.add([1, 2], ids=["b", "a"])
     assert collector.ids() == ["a", "b"]
-    collector = Collector(DataLoader(range(4), 4, shuffle=True))
+    collector = Collector(DataLoader(range(4), 4, shuffle=True), in_order=False)
     collector.add(torch.ones(4))
     with pytest.raises(TensorcastError, match="order is not known"):
         collector.ids()

@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import tensorcast as tc
-from tensorcast import DeviceLoader, GuessWarning, TensorcastError, TensorcastWarning, Transfer
+from tensorcast import DeviceLoader, TensorcastError, TensorcastWarning, Transfer
 
 
 def step_outside_autocast():
@@ -31,8 +31,6 @@ WARNINGS = {
     "a hook": (call_a_cast_model, TensorcastWarning),
     "a loader": (lambda: [*DeviceLoader([FOUR], Transfer(keep_type="typo"))], TensorcastWarning),
     "a stepper": (step_outside_autocast, TensorcastWarning),
-    "a size": (lambda: tc.batch_size(FOUR), GuessWarning),
-    "a split": (lambda: tc.split(FOUR, 2), GuessWarning),
 }
 
 
@@ -115,17 +113,25 @@ def boxes():
 
 @pytest.mark.parametrize("second", [mask, boxes, image])
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_a_bare_device_warns_once_of_stripping_what_transforms_need(second, device):
+def test_a_bare_device_keeps_what_transforms_need(second, device):
     loader = DeviceLoader([(image(), None), *[(image(), {"target": second()})] * 2], device)
-    with pytest.warns(TensorcastWarning, match="keep_type") as caught:
-        assert len([*loader, *loader]) == 6
-    assert [Path(each.filename) for each in caught] == [Path(__file__)]
+    for x, rest in [*loader][1:] + [*loader][1:]:
+        assert (type(x), type(rest["target"])) == (tv_tensors.Image, type(second()))
+        assert x.device.type == rest["target"].device.type == device
 
 
-def test_a_transfer_and_a_lone_image_are_silent_and_the_remedy_works():
+def test_boxes_follow_their_image_after_a_bare_device():
+    own = torch.ones(1).as_subclass(type("Own", (torch.Tensor,), {}))
+    ((picture, box, other),) = DeviceLoader([(image(), boxes(), own)], "cpu")
+    assert v2.RandomHorizontalFlip(1)(picture, box)[1].tolist() == [[1, 0, 2, 1]]
+    assert type(other) is torch.Tensor
+
+
+def test_a_transfer_and_a_lone_image_are_stripped():
     with warnings.catch_warnings(action="error"):
-        list(DeviceLoader([(image(), mask())], Transfer("cpu")))
-        list(DeviceLoader([(image(), torch.tensor(3))], "cpu"))
+        (stripped,) = DeviceLoader([(image(), mask())], Transfer("cpu"))
+        (lone,) = DeviceLoader([(image(), torch.tensor(3))], "cpu")
+        assert {*map(type, [*stripped, *lone])} == {torch.Tensor}
         (pair,) = DeviceLoader([(image(), mask())], Transfer("cpu", keep_type=tv_tensors.Mask))
     x, y = v2.RandomHorizontalFlip(1.0)(*pair)
     assert x.flatten().tolist() == y.flatten().tolist() == [1, 0, 3, 2]

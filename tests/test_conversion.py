@@ -61,8 +61,10 @@ def test_float64_never_reaches_a_device_that_lacks_it(hold, kind):
     batch = hold(torch.tensor([0.25], dtype=DOUBLE))
     with Crossings(DOUBLE), warnings.catch_warnings(action="error"):
         cast = only(kind(lazy(), dtype="bf16")(batch))
-    with Crossings(DOUBLE), pytest.warns(UserWarning, match="arrive as torch.float32"):
-        narrowed = only(kind(lazy())(batch))
+    with Crossings(DOUBLE):
+        narrowed = only(kind(lazy(), dtype="fp32")(batch))
+        with pytest.raises(TensorcastError, match='dtype="fp32"'):
+            kind(lazy())(batch)
     assert (cast.dtype, narrowed.dtype, cast.device.type) == (HALF, FULL, "lazy")
     assert cast.cpu().item() == narrowed.cpu().item() == 0.25
     assert only(kind(lazy())(batch)).dtype == only(batch).dtype == DOUBLE
@@ -85,7 +87,7 @@ def test_a_lacking_dtype_that_was_asked_for(kind):
         assert kind(lazy(), keep_device=["time", "z"])(batch)["time"] is batch["time"]
         with pytest.raises(TensorcastError, match=r"At `time`: lazy has no torch\.float64"):
             kind(lazy(), dtype="fp32", keep_dtype="time")(batch)
-        with pytest.warns(UserWarning, match="complex64"):
+        with pytest.raises(TensorcastError, match="complex128"):
             kind(lazy(), dtype="fp32")(batch)
         with pytest.raises(TensorcastError, match=r"no torch\.bfloat16"):
             kind(lazy())(torch.ones(1, dtype=HALF))

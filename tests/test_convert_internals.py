@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tensorcast import TensorcastError, TensorcastWarning, Transfer, to_device
 from tensorcast._batch.subclasses import alias, with_class
 from tensorcast._convert import conversion, hooks, second_move
-from tensorcast._convert.conversion import IfLacking, Options
+from tensorcast._convert.conversion import Options
 
 META, MPS = torch.device("meta"), torch.device("mps")
 
@@ -23,7 +23,7 @@ def test_a_copy_is_asynchronous_only_where_later_work_queues_behind_it():
 
 
 def test_a_dtype_that_the_device_lacks():
-    options = Options(MPS, if_lacking=IfLacking.NARROW)
+    options = Options(MPS, may_narrow=True)
     fitting, wide = conversion.Fitting(options), torch.ones(1, dtype=torch.float64)
     with warnings.catch_warnings(action="error"):
         assert [fitting.convert(x).dtype for x in (wide, wide.long())] == [torch.float, torch.long]

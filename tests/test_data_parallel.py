@@ -82,8 +82,7 @@ def test_faster_rcnn(n):
         score = sum(found["scores"].sum() for found in output)
         return output, torch.autograd.grad(score, backbone.weight)
 
-    with pytest.warns(UserWarning, match="box_roi_pool"):  # It fills a cache in its first pass
-        result = outcome(DataParallel(model, TWO, samples="^"))
+    result = outcome(DataParallel(model, TWO, samples="^"))
     assert len(result[0][0]["boxes"]) > 0
     torch.testing.assert_close(result, outcome(model), rtol=1e-4, atol=1e-4)
 
@@ -145,10 +144,10 @@ def test_outputs(n):
     result = parallel(lambda x: Output(x, x.sum(), "logits"))(x)
     assert (result.logits.tolist(), result.loss.shape, result.kind) == (x.tolist(), (2,), "logits")
     assert [y.shape for y in parallel(lambda x: (x.sum(), x.sum()))(x)] == [(2,), (2,)]
-    assert [len(y) for y in parallel(lambda x: (x, x.repeat(3, 1)))(x)] == [n, 3 * n]
+    assert [len(y) for y in parallel(lambda x: (x, x.repeat(3, 7)))(x)] == [n, 3 * n]
     assert parallel(lambda x: [str(int(row)) for row in x])(x) == [str(i) for i in range(n)]
-    found = parallel(lambda x: [{"boxes": row.expand(len(x))} for row in x])(x)
-    assert [int(each["boxes"][0]) for each in found] == list(range(n))
+    found = parallel(lambda x: [{"boxes": row.expand(len(x), 4)} for row in x])(x)
+    assert [int(each["boxes"][0, 0]) for each in found] == list(range(n))
 
 
 def test_outputs_that_need_a_pattern():
@@ -164,7 +163,7 @@ def test_outputs_that_need_a_pattern():
             parallel(function)(x)
         assert len(parallel(function, **remedy)(x)["h"]) == expected
     with pytest.raises(TensorcastError, match="differs"):
-        parallel(len)(x[:3])
+        parallel(lambda x: str(len(x)))(x[:3])
 
 
 @pytest.mark.parametrize("as_hooks", [False, True])
@@ -234,7 +233,7 @@ def test_spectral_norm_trains_as_on_one_device(norm):
     torch.testing.assert_close(result, trained(lambda model: model))
 
 
-def test_a_lost_update_warns_once():
+def test_a_lost_update_is_refused():
     class Counts(nn.Module):
         count = 0
 
@@ -242,10 +241,32 @@ def test_a_lost_update_warns_once():
             self.count += 1
             return x
 
-    model = DataParallel(nn.Sequential(Counts()), TWO)
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        model(torch.ones(2)), model(torch.ones(2))
-    assert ["`0.count`" in str(w.message) for w in seen] == [True]
+    with pytest.raises(TensorcastError, match=r"scratch=.0\.count"):
+        DataParallel(nn.Sequential(Counts()), TWO)(torch.ones(2))
+    assert len(DataParallel(nn.Sequential(Counts()), TWO, scratch="*.count")(torch.ones(2))) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_of_transformers_may_set_its_private_attributes():
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes)).eval()
+    batch = {"input_ids": torch.ones(4, 3).long(), "output_hidden_states": True}
+    torch.testing.assert_close(DataParallel(model, TWO)(**batch).logits, model(**batch).logits)
+
+
+@pytest.mark.parametrize("size", [1, 6, 7])
+def test_python_numbers_are_stacked_unless_a_spec_calls_them_shared(size):
+    def forward(x):
+        return {"y": x, "correct": int(x.sum()), "sum": 0.1 * len(x), "classes": 10}
+
+    result = (model := parallel(forward))(torch.ones(size))
+    assert result["correct"].tolist() == model.shard_sizes
+    assert result["sum"].tolist() == [0.1 * each for each in model.shard_sizes]
+    spec = BatchSpec.from_batch(forward(torch.ones(3)), shared="classes")
+    result = parallel(forward, output_spec=pickle.loads(pickle.dumps(spec)))(torch.ones(size))
+    assert (result["correct"].sum(), type(result["classes"])) == (size, int)
 
 
 def test_modes_reach_the_replicas():
@@ -321,8 +342,8 @@ def test_the_last_batch_is_read_as_the_earlier_ones_were(last):
             torch.testing.assert_close(model(*batch), forward(*batch))
 
 
-def test_without_an_earlier_batch_a_guess_warns():
-    with pytest.warns(UserWarning, match="guessed that `0` holds samples"):
+def test_without_an_earlier_batch_a_doubt_is_refused():
+    with pytest.raises(TensorcastError, match="At `0`: this sequence could be"):
         parallel(lambda sides, y: y)(*siamese([1, 2]))
 
 
@@ -338,7 +359,7 @@ def test_a_recurrent_state():
     gru = nn.GRU(3, 5, 2, batch_first=True)
     model, x = DataParallel(gru, TWO), torch.rand(7, 9, 3)
     for size in (6, 4):
-        with pytest.warns(UserWarning, match=r'dims={"\^1": 1}'):
+        with pytest.raises(TensorcastError, match=r'dims={"\^1": 1}'):
             model(x[:size])
     spec = BatchSpec.from_batch(gru(x), dims={"^1": 1})
     with warnings.catch_warnings(action="error"):

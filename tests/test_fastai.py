@@ -257,3 +257,21 @@ def test_a_learners_own_move_is_not_skipped():
     dls, model = vision.DataLoaders(loader, loader), nn.Linear(3, 1, bias=False)
     learn = Zeroing(dls, model, nn.MSELoss(), cbs=CastToTensor())
     assert learn.validate() == [1]
+
+
+@pytest.mark.parametrize("cls", ["TensorBBox", "TensorPoint"])
+def test_boxes_and_points_are_not_rounded_and_still_train(cls):
+    from fastai.vision import all as vision
+
+    exact = [1001.0, 703, 1003, 705]
+    items = [(vision.TensorImage(torch.ones(3)), getattr(vision, cls)(exact))] * 4
+    x, y = Transfer("cpu", dtype="bf16")(items[0])
+    assert (x.dtype, y.tolist()) == (torch.bfloat16, exact)
+    dls = vision.DataLoaders(*[vision.DataLoader(items, bs=2)] * 2)
+    for loss in (vision.MSELossFlat(), vision.L1LossFlat()):
+        model, callback = torch.nn.Linear(3, 4).bfloat16(), CastToTensor(Transfer(dtype="bf16"))
+        learn = vision.Learner(dls, model, loss, metrics=[vision.mae, vision.rmse], cbs=callback)
+        before = learn.validate()
+        learn.fit(3, 10)
+        assert all(new < old for new, old in zip(learn.validate(), before, strict=True))
+        assert learn.get_preds()[1][0].tolist() == exact

@@ -10,6 +10,7 @@ import itertools
 import multiprocessing
 import subprocess
 import sys
+import time
 import warnings
 
 import pytest
@@ -58,6 +59,34 @@ def test_a_copy_to_the_cpu_is_complete_on_return():
     x = torch.zeros(1 << 20, device=DEVICE)
     stall()
     assert to_device({"x": x.add_(1)}, "cpu")["x"].min().item() == 1
+
+
+@pytest.mark.parametrize("option", [{"dtype": "fp64"}, {"memory_format": torch.channels_last}])
+def test_an_asynchronous_copy_to_the_cpu_has_arrived_before_it_is_converted(option):
+    x = torch.zeros(4, 4, 256, 256, device=DEVICE)
+    stall()
+    assert Transfer("cpu", non_blocking=True, **option)(x.add_(1)).min().item() == 1
+
+
+@needs_cuda
+def test_a_copy_waits_for_the_consumers_stream_to_write_its_source():
+    def batches():
+        for index in range(1, 9):
+            stall()
+            yield torch.full((1 << 20,), index, device=DEVICE).to("cpu", non_blocking=True)
+
+    assert [int(x.min()) for x in [*DeviceLoader(batches(), DEVICE)]] == [*range(1, 9)]
+
+
+@needs_cuda
+def test_a_graph_is_captured_while_a_loader_without_pinning_runs():
+    batches = iter(DeviceLoader(DataLoader(torch.ones(64, 1 << 18), 2, num_workers=2), DEVICE))
+    static = next(batches).clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        time.sleep(0.5)  # A pinning thread would allocate now
+        total = static.sum()
+    graph.replay()
+    assert total.item() == static.numel()
 
 
 def test_transfer():

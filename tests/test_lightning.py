@@ -173,7 +173,7 @@ def test_the_mixin_hides_no_method_of_a_base_module():
     assert module.count_samples(batch) == 7
 
 
-def test_warnings():
+def test_what_is_refused():
     class Doubtful(TransferMixin, lightning.LightningModule):
         def validation_step(self, batch):
             self.log("value", 1.0)
@@ -182,11 +182,15 @@ def test_warnings():
         accelerator="cpu", logger=False, precision="bf16-true", enable_progress_bar=False
     )
     batches = DataLoader([{"x": torch.ones(2), "w": torch.ones(3)}], None)
-    with pytest.warns(UserWarning, match="tensorcast") as seen:
+    with pytest.raises(TensorcastError, match="count_samples"):
         trainer.validate(Doubtful(), batches, verbose=False)
-    text = " ".join(str(w.message) for w in seen)
-    assert "count_samples" in text
-    assert 'TransferPrecision("bf16-true")' in text
+
+    class Own(lightning.pytorch.plugins.HalfPrecision):
+        pass
+
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, plugins=Own("bf16-true"))
+    with pytest.raises(TensorcastError, match="Derive it from"):
+        trainer.validate(Doubtful(), batches, verbose=False)
 
 
 def test_a_data_module_with_hooks_needs_the_mixin_and_inherits_the_transfer():
@@ -369,6 +373,4 @@ if __name__ == "__main__":
         check(module, fit(module, strategy="ddp", devices=2, plugins=plugins), dtype)
         first, second = module.all_gather(module.layer.weight.float())
         assert first == second
-    with pytest.warns(UserWarning, match="every rank gets the whole"):
-        module.trainer.validate(module, DeviceLoader(loader(), "cpu"), verbose=False)
     sys.stdout.write("passed\n")

@@ -277,9 +277,7 @@ def test_the_pass_goes_on_after_a_datasets_error(device, options):
 
 def test_a_loop_that_skips_errors_ends_after_a_dead_worker():
     loader = DeviceLoader(loader_of(Samples(fault=die), num_workers=1), "cpu")
-    with pytest.warns(UserWarning, match="ended this pass early"):
-        seen = skipping_errors(loader, RuntimeError)
-    assert seen == [*range(6), "error"]
+    assert skipping_errors(loader, RuntimeError) == [*range(6), "error", "error"]
 
 
 def test_persistent_workers_that_died_between_passes_are_replaced():

@@ -1,7 +1,6 @@
 """A `DeviceLoader` in a real Trainer. `collecting.py` runs `check_sharding` under DDP."""
 
 import pickle
-import warnings
 
 import lightning
 import pytest
@@ -15,9 +14,10 @@ from torch.utils.data import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
+from torchvision import tv_tensors
 
-from tensorcast import Collector, DeviceLoader, TensorcastWarning, Transfer
-from tensorcast.lightning import CollectPredictions
+from tensorcast import Collector, DeviceLoader, TensorcastError, Transfer
+from tensorcast.lightning import CollectPredictions, TransferMixin
 
 pytestmark = pytest.mark.filterwarnings("error:tensorcast", "ignore:.*(many workers|shuffling)")
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
@@ -74,16 +74,52 @@ def test_a_prediction_writer_gets_the_indices(package, cls, workers):
     assert (len(list(loader)), loader.batch_sampler) == (3, bare.batch_sampler)
 
 
-def test_a_dropped_batch_of_predictions_is_reported_only_for_the_trainers_own_loader():
-    class UsesAnother(Module):
-        def on_predict_start(self):
-            self.seen += loader
+def test_the_last_batch_is_predicted_and_the_users_loader_still_drops_it():
+    loader = DeviceLoader(DataLoader(torch.arange(5.0), 2, drop_last=True), Transfer(dtype="fp64"))
+    predictions = torch.cat(lightning.Trainer(**QUIET).predict(Module(), loader))
+    assert (predictions.tolist(), predictions.dtype) == ([0, 1, 2, 3, 4], torch.float64)
+    assert len([*loader]) == 2
 
-    loader, module = DeviceLoader(DataLoader(range(5), 2, drop_last=True), "cpu"), UsesAnother()
-    lightning.Trainer(**QUIET).predict(module, DataLoader(range(2)))
-    assert len(module.seen) == 2
-    with pytest.warns(TensorcastWarning, match="drop_last"):
-        lightning.Trainer(**QUIET).predict(Module(), loader)
+
+class Doubling(Transfer):
+    def on_after_batch_transfer(self, batch):
+        return batch * 2
+
+
+class Mixed(TransferMixin, Module):
+    pass
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_transfers_hooks_run_once(shares):
+    module, transfer = Mixed(), Doubling("cpu")
+    module.transfer = transfer if shares else False
+    lightning.Trainer(**QUIET).fit(module, DeviceLoader(DataLoader(torch.ones(1)), transfer))
+    assert module.seen == [2]
+
+
+@pytest.mark.parametrize("base", [Module, Mixed])
+def test_the_modules_own_hooks_in_the_loader_are_refused(base):
+    class Hooked(base):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch * 2
+
+    loader = DeviceLoader(DataLoader(torch.ones(1)), Transfer(hooks=(module := Hooked())))
+    with pytest.raises(TensorcastError, match="would run twice"):
+        lightning.Trainer(**QUIET).fit(module, loader)
+
+
+def test_true_half_precision_rounds_no_box():
+    boxes = tv_tensors.BoundingBoxes([[1001.0, 703, 1003, 705]], format="XYXY", canvas_size=(9, 9))
+    batch = {"x": torch.ones(1), "boxes": boxes, "time": torch.tensor([1001.0])}
+    module = Mixed()
+    module.transfer = Transfer(keep_dtype="time")
+    lightning.Trainer(precision="bf16-true", **QUIET).fit(
+        module, DataLoader([batch], None, collate_fn=lambda x: x)
+    )
+    (seen,) = module.seen
+    assert (seen["x"].dtype, module.layer.weight.dtype) == (torch.bfloat16,) * 2
+    assert (seen["boxes"].tolist(), seen["time"].item()) == (boxes.tolist(), 1001)
 
 
 def test_a_combined_loader_yields_its_batches():
@@ -118,7 +154,7 @@ def test_an_epoch_that_lightning_ends_early_has_no_skipped_batch(skips):
     valid, module = DataLoader(range(8), 2, sampler=range(7, -1, -1)), Collecting()
     trainer = lightning.Trainer(limit_val_batches=3, **QUIET)
     if skips:
-        with pytest.warns(TensorcastWarning, match="were skipped"):
+        with pytest.raises(TensorcastError, match="were skipped"):
             trainer.fit(module, DataLoader([0]), valid)
     else:
         trainer.fit(module, DataLoader([0]), valid)
@@ -126,26 +162,19 @@ def test_an_epoch_that_lightning_ends_early_has_no_skipped_batch(skips):
 
 
 def check_sharding(rank):
-    def run(loader, stage="fit", **options):
-        module, trainer = Module(), lightning.Trainer(devices=2, strategy="ddp", **QUIET, **options)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            getattr(trainer, stage)(module, DeviceLoader(loader, "cpu"))
-        said = [str(each.message) for each in caught if each.category is TensorcastWarning]
-        assert all("PooledCollate" in message for message in said)
-        return len(module.seen), bool(said)
-
-    class Ranked(list):
-        num_replicas = 2
+    def seen(loader, stage="fit", **options):
+        options |= QUIET | {"devices": 2, "strategy": "ddp", "max_epochs": 2}
+        torch.manual_seed(0)
+        getattr(lightning.Trainer(**options), stage)(module := Module(), loader)
+        return repr(module.seen), len(module.seen)
 
     data, sharded = range(8), DistributedSampler(range(8))
     weighted = DataLoader(data, 2, sampler=WeightedRandomSampler([1] * 8, 8))
     subset = DataLoader(data, 2, sampler=SubsetRandomSampler(data))
-    batched = DataLoader(data, batch_sampler=[[0, 1], [2, 3], [4, 5], [6, 7]])
-    for loader in (weighted, subset, batched, DataLoader(data, 2)):
-        assert run(loader) == (4, True)
-        assert run(loader, use_distributed_sampler=False) == (4, False)
-    assert run(subset, "validate") == (4, True)
-    assert run(DataLoader(data, 2, sampler=sharded)) == (2, False)
-    assert run(DataLoader(data, batch_sampler=BatchSampler(sharded, 2, False))) == (2, False)
-    assert run(DataLoader(data, 2, sampler=Ranked(data[rank::2]))) == (2, False)
-    assert run(CombinedLoader([subset])) == (2, False)  # Lightning reaches the loaders inside
+    batched = DataLoader(data, batch_sampler=BatchSampler(sharded, 2, False))
+    for loader in (DataLoader(data, 2, True), DataLoader(data, 2, sampler=sharded)):
+        assert seen(DeviceLoader(loader, "cpu")) == seen(loader)
+    for loader in (weighted, subset, batched, CombinedLoader([subset])):
+        assert seen(DeviceLoader(loader, "cpu"))[1] == 4
+    assert seen(DeviceLoader(subset, "cpu"), use_distributed_sampler=False)[1] == 8
+    assert seen(DeviceLoader(subset, "cpu"), "validate")[1] == 2

@@ -121,7 +121,7 @@ def test_every_form_of_import_is_seen(source):
 
 LAYERS = [["errors"], ["_base"], ["_batch"], ["_convert"], ["_samples"]]
 LAYERS += [["_frameworks", "_pool", "_images"]]
-LAYERS += [["_loading", "_cache", "_parallel", "_collect", "_amp"]]
+LAYERS += [["_loading"], ["_cache", "_parallel", "_collect", "_amp"]]
 LAYERS += [["_hooks"], ["_fetching"], ["_diagnosis"]]
 
 
@@ -164,11 +164,11 @@ def test_every_warning_goes_through_one_function():
 
 def test_importing_loads_only_numpy_beside_torch():
     program = """
-import sys, numpy, torch
+import sys, torch
 before = set(sys.modules)
 import tensorcast
 new = {name.partition(".")[0] for name in set(sys.modules) - before}
-assert new - sys.stdlib_module_names == {"tensorcast"}, new
+assert new - sys.stdlib_module_names <= {"tensorcast", "numpy"}, new
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     assert tensorcast.__version__

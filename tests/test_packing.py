@@ -150,8 +150,8 @@ def test_a_device_without_addresses():
     loaded = pack(batch)
     loaded.buffer = loaded.buffer.to(lazy())  # As `torch.load(map_location=...)` leaves it
     torch.testing.assert_close(to_device(loaded.unpack(), "cpu"), batch)
-    with Crossings(torch.float64), pytest.warns(UserWarning, match="float32"):
-        assert pack(batch).to(lazy()).unpack()["c"].dtype == torch.float32
+    with Crossings(torch.float64), pytest.raises(RuntimeError, match=r"has no torch\.float64"):
+        pack(batch).to(lazy())
 
 
 @pytest.mark.parametrize("share", [ForkingPickler.dumps, lambda x: x.buffer.share_memory_()])

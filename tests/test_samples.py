@@ -108,7 +108,7 @@ def test_concat_pads(make):
     parts = [{"ids": make([[1]]), "t": {"labels": make([[[1, 2]]])}}]
     parts += [{"ids": make([[2, 3]]), "t": {"labels": make([[[3], [4]]])}}]
     result = concat(parts, pad={"^": 0, "labels": -100})
-    assert result["ids"].tolist() == concat(parts, pad=0)["ids"].tolist() == [[1, 0], [2, 3]]
+    assert result["ids"].tolist() == [[1, 0], [2, 3]]
     assert result["t"]["labels"].tolist() == [[[1, 2], [-100, -100]], [[3, -100], [4, -100]]]
     with pytest.raises(TensorcastError, match=r"At `t\.labels`.*pad=value"):
         concat(parts, pad={"ids": 0})

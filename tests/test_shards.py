@@ -14,7 +14,6 @@ from nestings import Frozen, aliases, mappings_of, picture
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from tensorcast import (
-    GuessWarning,
     TensorcastError,
     batch_size,
     concat,
@@ -105,7 +104,6 @@ def test_detection(n, ragged, sequence, boxes):
         ((t(8, 3), t(7)), "`0` has 8.*`1` has 7", {"shared": "^1"}, 8),
         ([t(3, 4, 5), t(3, 5, 4)], "2 samples, or fields of 3", {"samples": "^"}, 2),
         ([t(3, 4, 4), t(3, 4, 4)], "2 samples, or fields of 3", {"fields": "^"}, 3),
-        ([[t(2, 4), t(2, 4)], t(2)], r"At `0`.*fields=", {"fields": "^0"}, 2),
         ({"v": [t(8), t(8)]}, "2 samples, or fields of 8", {"fields": "^"}, 8),
         ([{"image": t(3, 4, 4)}] * 5, "5 samples, or fields of 3", {"samples": "^"}, 5),
         ({"x": t(4), "s": {t(4)}}, "cannot be cut", {"shared": "s"}, 4),
@@ -303,7 +301,11 @@ def test_a_batch_of_graphs_whose_edges_changed(edges, message):
 @pytest.mark.parametrize("n", range(1, 6))
 def test_sequences_side_by_side_are_fields_at_every_size(n, sequence, shapes):
     batch = sequence(t(n, *map(int, shape.split(","))) for shape in shapes.split())
-    with warnings.catch_warnings(action="error" if sequence is tuple else "ignore"):
+    if sequence is list and (n == 3 or (n in (1, 4) and len({x.shape for x in batch}) > 1)):
+        with pytest.raises(TensorcastError, match="fields="):  # As a list of images looks
+            batch_size(batch)
+        return
+    with warnings.catch_warnings(action="error"):
         assert batch_size(batch) == n
         assert [[len(x) for x in part] for part in split(batch, size=1)] == [[1] * len(batch)] * n
         assert picture(take(batch, n - 1)) == picture(sequence(x[-1] for x in batch))
@@ -315,6 +317,6 @@ def test_sequences_side_by_side_are_fields_at_every_size(n, sequence, shapes):
     [[t(3, 4, 6), t(3, 5, 6)], (t(3, 4, 4), t(3, 4, 4)), (t(3, 48, 64), t(3, 42, 64))],
 )
 def test_a_few_images_are_not_taken_as_fields_in_silence(images):
-    with pytest.warns(GuessWarning, match=r'samples="\^"'):
+    with pytest.raises(TensorcastError, match=r'samples="\^"'):
         batch_size(images)
     assert batch_size(images, samples="^") == 2

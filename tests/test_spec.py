@@ -214,9 +214,14 @@ def test_what_cannot_be_cut_is_refused(field, message):
         lambda ids: sorted(set(ids)),
     ],
 )
-def test_values_that_depend_on_the_batch_warn(field):
-    with pytest.warns(UserWarning, match="the values of `odd` depend"):
-        BatchSpec.from_collate(lambda ids: {"y": labels(ids), "odd": field(ids)}, [0, 1])
+def test_values_that_depend_on_the_batch_are_refused(field):
+    def collate(ids):
+        return {"y": labels(ids), "odd": field(ids)}
+
+    with pytest.raises(TensorcastError, match=r'At `odd`: these values depend.*as_is="\^odd"'):
+        BatchSpec.from_collate(collate, [0, 1])
+    spec = BatchSpec.from_collate(collate, [0, 1], as_is="^odd")
+    assert batch_size(collate([0, 1]), spec=spec) == 2
 
 
 def patches(ids):
@@ -299,11 +304,11 @@ def test_no_message_advises_sharing_a_field_that_holds_samples(name):
     assert "shared=" not in str(caught.value)
 
 
-def test_a_guess_warns_each_time_and_only_where_it_matters():
+def test_a_doubt_is_refused_only_where_it_matters():
     batch = SHAPES["siamese_tok_list"]([0, 1])
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        batch_size(batch), split(batch, 1), split(batch, 2), split(batch, 2)
-    assert [(w.filename, '`fields="^0"`' in str(w.message)) for w in seen] == [(__file__, True)] * 2
+    assert (batch_size(batch), len(split(batch, 1))) == (2, 1)
+    with pytest.raises(TensorcastError, match=r'`fields="\^0"`'):
+        split(batch, 2)
 
 
 SPEC = BatchSpec.from_collate(default_collate, [{"x": torch.ones(3), "pair": (1, "a")}])

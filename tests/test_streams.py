@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import sys
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -90,12 +91,49 @@ def test_a_borrowed_buffer_is_given_back_after_a_break(machine):
 
 def test_with_workers_the_host_waits_for_no_copy_and_torchs_thread_pins(machine, monkeypatch):
     monkeypatch.setattr(Event, "synchronize", lambda self: self.copies and pytest.fail("it waited"))
-    original = DataLoader(DATA, 2, num_workers=1, persistent_workers=True)
+    original = DataLoader(DATA, 2, num_workers=1, persistent_workers=True, pin_memory=True)
     loader = DeviceLoader(original, Transfer("lazy", keep_device="n"))
-    assert [batch["n"].is_pinned() for batch in [*loader, *loader]] == [False] * 8
-    assert len(machine.pinned_in) == 8
+    assert len([*loader, *loader]) == 8
+    assert len(machine.pinned_in) == 16
     assert threading.current_thread() not in machine.pinned_in
-    assert not original.pin_memory
+
+
+def test_no_thread_pins_unless_the_loader_asks_for_it(machine):
+    before = {*threading.enumerate()}
+    loader = DeviceLoader(DataLoader(DATA, 2, num_workers=1), Transfer("lazy", keep_device="n"))
+    for batch in loader:
+        started = {thread.name for thread in threading.enumerate() if thread not in before}
+        assert (any("pin_memory" in name for name in started), batch["n"].is_pinned()) == (0, 0)
+    assert machine.pinned_in == [threading.current_thread()] * 4
+
+
+@pytest.mark.parametrize("kind", [Transfer, Before])
+def test_a_copy_waits_for_the_consumers_stream_to_write_its_source(machine, monkeypatch, kind):
+    def written_by_the_consumer():
+        for index in range(1, 8):
+            buffer = torch.zeros(20_000, dtype=torch.int64).pin_memory()
+            machine.consumer.writes.append(partial(buffer.fill_, index))
+            yield {"x": buffer}
+
+    def read():
+        return values(machine, DeviceLoader(written_by_the_consumer(), kind("lazy")))
+
+    assert read() == list(range(1, 8))
+    monkeypatch.setattr(_streams.SideStream, "wait_for", lambda self, mark: None)
+    assert read() != list(range(1, 8))
+
+
+class After(Transfer):
+    def on_after_batch_transfer(self, batch):
+        return batch
+
+
+@pytest.mark.parametrize("kind", [Transfer, After])
+@pytest.mark.parametrize("option", [{"dtype": "fp64"}, {"memory_format": torch.channels_last}])
+def test_a_copy_to_the_host_has_arrived_before_it_is_converted(machine, kind, option):
+    on_device = torch.ones(2, 3, 4, 4).to(machine.device)
+    assert kind("cpu", non_blocking=True)(on_device).min() != 1  # As the user has asked
+    assert kind("cpu", non_blocking=True, **option)(on_device).min() == 1
 
 
 @dataclasses.dataclass
@@ -206,7 +244,13 @@ def packed_of(row):
 @pytest.mark.parametrize("kind", [Transfer, Before])
 @pytest.mark.parametrize("make", [graph_of, packed_of])
 def test_packed_batches_and_objects_that_move_themselves_go_early(machine, make, kind, workers):
-    loader = DataLoader(DATA, None, collate_fn=lambda row: {"it": make(row)}, num_workers=workers)
+    loader = DataLoader(
+        DATA,
+        None,
+        collate_fn=lambda row: {"it": make(row)},
+        num_workers=workers,
+        pin_memory=bool(workers),
+    )
     kernels = []
     for batch in DeviceLoader(loader, kind("lazy")):
         it = batch["it"]

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import tensorcast as tc
-from tensorcast import BatchSpec, Collector, GuessWarning, TensorcastError, collate, concat, split
+from tensorcast import BatchSpec, Collector, TensorcastError, collate, concat, split
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error::tensorcast.TensorcastWarning")
@@ -273,15 +273,15 @@ def test_joined_batches_equal_one_batch_of_the_tokenizer(join, arrays):
     assert_close(join(left, pad=0, padding_side="left"), made(TEXTS, "left"))
     assert_close(join(right, pad=0), made(TEXTS, "right"))
     assert_close(join(left[:1] * 2, pad=0), made(TEXTS[:2] * 2, "left"))
-    with pytest.warns(GuessWarning, match='padding_side="left"'):
-        guessed = join(left, pad=0)
-    assert_close(guessed, join(left, pad=0, padding_side="right"))
+    with pytest.raises(TensorcastError, match='padding_side="left"'):
+        join(left, pad=0)
+    assert join(left, pad=0, padding_side="right")["attention_mask"][0, -1] == 0
 
 
 def test_left_padding_is_seen_in_samples_and_in_a_batch_encoding():
-    with pytest.warns(GuessWarning, match="`attention_mask` is padded on the left"):
+    with pytest.raises(TensorcastError, match="`attention_mask` is padded on the left"):
         concat([encoded(TEXTS[:2], "left"), encoded(TEXTS[2:], "left")], pad=0)
-    with pytest.warns(GuessWarning, match="`decoder_attention_mask` is padded on the left"):
+    with pytest.raises(TensorcastError, match="`decoder_attention_mask` is padded on the left"):
         collate([{"decoder_attention_mask": mask} for mask in ([0, 1], [1, 1, 1])], pad=0)
     assert collate([{"attention_mask": x} for x in ([], [1])], pad=0)["attention_mask"].sum() == 1
 
@@ -373,7 +373,7 @@ def test_a_tensordict_of_tokens():
     parts = [table(dict(encoded(x, "left")), [len(x)]) for x in (TEXTS[:2], TEXTS[2:])]
     for join in (concat, collected):
         assert_close(dict(join(parts, pad=0, padding_side="left")), dict(encoded(TEXTS, "left")))
-    with pytest.warns(GuessWarning, match="padded on the left"):
+    with pytest.raises(TensorcastError, match="padded on the left"):
         concat(parts, pad=0)
     samples = [table(ids=torch.ones(n), y=n) for n in (1, 2)]
     assert collate(samples, pad=0)["ids"].tolist() == [[1, 0], [1, 1]]
@@ -385,9 +385,9 @@ def test_images_that_are_counted_for_each_sample():
     grids = torch.tensor([[1, 2, 2], [1, 2, 4]])
     batch = {"input_ids": IDS[:2], "num_images": [2, 0], "pixel_values": torch.rand(2, 3, 4, 4)}
     assert tc.batch_size(batch) == 2
-    with pytest.warns(GuessWarning, match="`pixel_values`.*counts="):
+    with pytest.raises(TensorcastError, match=r"`pixel_values`.*counts="):
         split(batch, 2)
-    with pytest.warns(GuessWarning, match="`image_grid_thw`.*counts="):
+    with pytest.raises(TensorcastError, match=r"`image_grid_thw`.*counts="):
         tc.take(transformers.BatchFeature({"input_ids": IDS[:2], "image_grid_thw": grids}), 0)
     with pytest.raises(TensorcastError, match="counts="):
         BatchSpec.from_batch(batch)

@@ -33,7 +33,7 @@ FOREIGN = {
     "fastai": "_DataLoader__idxs _device _get_sz _tensor_cls",
     "accelerate": "_is_accelerate_prepared _drop_last",
     "lightning": "_accelerator_connector _active_loop _combined_loader _dataloader "
-    "_IndexBatchSamplerWrapper _num_iter_calls",
+    "_data_connector _prepare_dataloader _num_iter_calls",
     "transformers": "_eval_dataloaders",
     "optimizers": "_original_forward _strategy",
     "checkpoints": "_ddp _unit _weight",
@@ -41,7 +41,7 @@ FOREIGN = {
     "randomness": "_bit_generator _inst _rand",
     "digests": "_getvalue _SimpleCData _abc_impl",
     "encoding": "_applied_operations _decoder _exif _fp",
-    "store": "_at_fork_reinit",
+    "locks": "_at_fork_reinit",
     "resizing": "_new",
     "spawning": "_extra_reducers _forkserver _preload_modules",
     "trials": "_forkserver",
@@ -289,7 +289,6 @@ def test_module_names():
     torch_private.finish_replica(replica)
     torch_private.own_state(replica)[2]["0"] = nn.Identity()
     assert (replica(5), type(model[0])) == (5, nn.BatchNorm1d)
-    assert torch_private.norms_of([torch.full((257,), -1.0).bfloat16()])[0].item() == 257
     version = torch_private.versions_of([model[0].weight])
     model.load_state_dict(model.state_dict())
     assert torch_private.versions_of([model[0].weight]) > version

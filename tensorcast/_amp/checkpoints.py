@@ -17,7 +17,7 @@ from .masters import Masters
 from .optimizers import listed, parameters_of
 from .reduction import Reduction
 from .scaling import LossScaler
-from ..errors import TensorcastError, warn
+from ..errors import TensorcastError
 
 # %% ../../nbs/internals/amp/86_checkpoints.ipynb #f5a01e93
 def _builtin(state: Any) -> Any:
@@ -58,8 +58,8 @@ def state_of(stepper: Any) -> dict[str, Any]:
     settings, masters = _settings(stepper), stepper._masters
     group, scaler = stepper._group, stepper.scaler
     if group.count and not group.grads and stepper._reduction.mesh is not None:
-        warn(
-            "FSDP2 is holding this group's gradients back, so the state lacks them. "
+        raise TensorcastError(
+            "FSDP2 is holding this group's gradients back, so the state would lack them. "
             "Save it after an update."
         )
     return {

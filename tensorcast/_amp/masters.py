@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .optimizers import listed, parameters_of
-from .._base.torch_private import copy_all, norms_of, versions_of
+from .._base.torch_private import copy_all, versions_of
 
 # %% ../../nbs/internals/amp/81_masters.ipynb #86bc161b
 def _is_norm(module: nn.Module) -> bool:
@@ -64,10 +64,8 @@ def _sum_of_bits(weight: Tensor) -> Tensor:
 # %% ../../nbs/internals/amp/81_masters.ipynb #ec9554c7
 @torch.no_grad()
 def _checksums(weights: Any) -> Tensor:
-    if all(weight.is_cpu for weight in weights):
-        return torch.stack([*map(_sum_of_bits, weights)]) if weights else torch.empty(0)
-    norms = norms_of(list(weights))
-    return torch.stack([norm.to(norms[0].device) for norm in norms])
+    sums = [*map(_sum_of_bits, weights)]
+    return torch.stack([each.to(sums[0].device) for each in sums]) if sums else torch.empty(0)
 
 # %% ../../nbs/internals/amp/81_masters.ipynb #5755d6ea
 class Masters:

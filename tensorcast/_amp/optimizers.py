@@ -21,7 +21,7 @@ from tensorcast._base.foreign import (
     PREPARED_BY_FABRIC,
     package_of,
 )
-from ..errors import TensorcastError, warn
+from ..errors import TensorcastError
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #d71ed87b
 def listed(given: Any) -> list[Any]:
@@ -91,7 +91,7 @@ def _check_takes_masters(optimizer: Any) -> None:
                 )
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #8cd24fd4
-def _check_schedulers(given: Any, optimizers: Any) -> None:
+def _check_schedulers(given: Any, optimizers: Any, updates_per_epoch: int | None) -> None:
     schedulers, owners = listed(given), listed(optimizers)
     for scheduler in schedulers:
         name = type(scheduler).__name__
@@ -101,13 +101,17 @@ def _check_schedulers(given: Any, optimizers: Any) -> None:
             raise TensorcastError(
                 "the scheduler belongs to another optimizer. Make it from this one."
             )
+        if updates_per_epoch and not hasattr(scheduler, "step_update"):
+            raise TensorcastError(
+                f"`updates_per_epoch` is for timm's schedulers. A {name} follows the updates."
+            )
         if schedulers.count(scheduler) > 1:
             raise TensorcastError(f"the same {name} is listed twice. Make one for each optimizer.")
         if hasattr(scheduler, "step_update"):
-            if getattr(scheduler, "t_in_epochs", False):
-                warn(
-                    f"this {name} counts epochs, so `step` does not advance it. Call "
-                    "its `step(epoch)` after each epoch, or build it with `t_in_epochs=False`."
+            if getattr(scheduler, "t_in_epochs", False) and updates_per_epoch is None:
+                raise TensorcastError(
+                    f"this {name} counts epochs, and the stepper counts updates. Pass "
+                    "`updates_per_epoch`, or build the scheduler with `t_in_epochs=False`."
                 )
         elif _needs_argument(scheduler) and not isinstance(scheduler, ReduceLROnPlateau):
             raise TensorcastError(
@@ -116,19 +120,23 @@ def _check_schedulers(given: Any, optimizers: Any) -> None:
             )
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #cdcf036f
-def check_parts(model: Any, optimizers: Any, schedulers: Any, half: bool) -> None:
+def check_parts(
+    model: Any, optimizers: Any, schedulers: Any, half: bool, updates_per_epoch: int | None = None
+) -> None:
     _check_optimizers(model, optimizers)
     refuse_prepared(model, *listed(optimizers), *listed(schedulers))
-    _check_schedulers(schedulers, optimizers)
+    _check_schedulers(schedulers, optimizers, updates_per_epoch)
     for optimizer in listed(optimizers) if half else ():
         _check_takes_masters(optimizer)
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #c1ee7365
-def advance(schedulers: Any, updates: int) -> None:
+def advance(schedulers: Any, updates: int, updates_per_epoch: int | None = None) -> None:
     "Tell the schedulers that update number `updates`, counted from 1, has been made."
     for scheduler in listed(schedulers):
         if hasattr(scheduler, "step_update"):
             scheduler.step_update(updates)
+            if updates_per_epoch and updates % updates_per_epoch == 0:
+                scheduler.step(updates // updates_per_epoch)
         elif not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
 

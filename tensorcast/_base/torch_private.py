@@ -8,9 +8,9 @@ __all__ = ['Function', 'subclasses_off', 'call_plainly', 'as_subclass', 'use_cou
            'private', 'serves', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock', 'kept_iterator',
            'watch_iterator', 'starting_workers', 'between_epochs', 'collating_for', 'has_lost_a_worker', 'stop_workers',
            'worker_error', 'stack_first_with', 'forward_hooks', 'operator_calling', 'has_collate_rule',
-           'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs', 'uncompiled',
-           'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of', 'norms_of',
-           'is_joining']
+           'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs', 'Traced',
+           'while_tracing', 'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived',
+           'versions_of', 'is_joining']
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ea5e1a67
 import importlib
@@ -22,6 +22,7 @@ from functools import cache, partial, wraps
 from operator import attrgetter
 from types import CodeType
 from typing import Any, NoReturn, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -305,7 +306,118 @@ def admit_to_graphs(cls: type) -> bool:
     wrappers = vars(importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers"))
     if cls not in wrappers.get("HANDLED_TYPES", [cls]):  # torch 2.8 accepts any
         wrappers["HANDLED_TYPES"] += (cls,)
+    if hasattr(
+        Tensor.as_subclass, "__code__"
+    ):  # fastai's. A graph of its own would call it for ever
+        compiled_only_inline(Tensor.as_subclass)
     return True
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #2f898e93
+# An op in place makes the compiler forget a tensor's class, until its next `Traced`.
+_CLASSES: WeakKeyDictionary[Any, type] = WeakKeyDictionary()
+
+
+class Traced:
+    "A tensor that is being traced."
+
+    def __init__(self, translator: Any, tracker: Any) -> None:
+        self.translator = translator
+        self.tracker = tracker
+        self.cls = tracker.class_type = _CLASSES.setdefault(tracker, tracker.python_type())
+        self.fake = tracker.as_proxy().node.meta["example_value"]
+
+    def _guarded_dict(self, source: Any) -> dict[str, Any]:
+        "The real one at `source`. The graph then holds only for its keys."
+        from torch._dynamo.guards import GuardBuilder, install_guard
+
+        install_guard(source.make_guard(GuardBuilder.DICT_KEYS_MATCH))
+        output = self.translator.output
+        found: dict[str, Any] = output.resolve_source_value(source)
+        return found
+
+    def _attributes(self) -> dict[str, Any]:
+        from torch._dynamo.source import AttrSource
+        from torch._dynamo.variables import DeletedVariable, LazyVariableTracker
+
+        found = {}
+        if source := self.tracker.source:
+            for name, value in self._guarded_dict(AttrSource(source, "__dict__")).items():
+                found[name] = LazyVariableTracker.create(value, AttrSource(source, name))
+        found |= self.translator.output.side_effects.store_attr_mutations.get(self.tracker, {})
+        return {
+            name: x
+            for name, x in found.items()
+            if type(x) is not DeletedVariable and not name.startswith("_dynamo")
+        }
+
+    def names(self) -> list[str]:
+        return [*self._attributes()]
+
+    def keys_of(self, name: str) -> list[str]:
+        "Those of an attribute that is a dict."
+        value = self._attributes()[name]
+        return [*(self._guarded_dict(value.source) if value.source else value.as_python_constant())]
+
+    def has_the_values_of(self, other: "Traced", names: Any) -> bool:
+        "It says no where it cannot tell."
+        ours, theirs = self._attributes(), other._attributes()
+        pairs = [(ours[name], theirs[name]) for name in names if name in ours and name in theirs]
+        unlike = [(a, b) for a, b in pairs if not (a is b or (a.source and a.source == b.source))]
+        return len(pairs) == len(names) and all(
+            a.is_python_constant()
+            and b.is_python_constant()
+            and a.as_python_constant() == b.as_python_constant()
+            for a, b in unlike
+        )
+
+    def take(self, name: str, other: "Traced") -> None:
+        self.translator.output.side_effects.store_attr(
+            self.tracker, name, other._attributes()[name]
+        )
+
+    def set(self, name: str, value: dict[str, str]) -> None:
+        from torch._dynamo.variables import VariableTracker
+
+        tracker = VariableTracker.build(self.translator, value)
+        self.translator.output.side_effects.store_attr(self.tracker, name, tracker)
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #0ed00240
+def _seen(translator: Any, tracker: Any) -> Any:
+    "A `Traced`, a container or a constant. `None` stands for anything else."
+    from torch._dynamo import variables
+
+    tracker = tracker.realize()
+    if isinstance(tracker, variables.TensorVariable):
+        return Traced(translator, tracker)
+    if isinstance(tracker, variables.ListVariable | variables.TupleVariable):
+        entries = [_seen(translator, each) for each in tracker.items]
+        return entries if isinstance(tracker, variables.ListVariable) else tuple(entries)
+    if isinstance(tracker, variables.ConstDictVariable):
+        return {
+            key: _seen(translator, each) for key, each in tracker.keys_as_python_constant().items()
+        }
+    if isinstance(tracker, variables.tensor.SymNodeVariable):
+        return tracker.sym_num
+    return tracker.as_python_constant() if tracker.is_python_constant() else None
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #bcfbfa3a
+def _call_at_compile_time(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable
+
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    names = translator.symbolic_locals
+    function, *arguments = _seen(translator, names["call"])
+    names["outcome"] = ConstantVariable.create(function(*arguments))
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #964c87c3
+@serves("TypedTensor under torch.compile")
+def while_tracing(*call: Any) -> Any:
+    "In traced code: call the first argument with the others, at compile time."
+    from torch._dynamo.comptime import comptime
+
+    outcome = None
+    comptime(_call_at_compile_time)  # It reads `call`, and sets `outcome`
+    return outcome
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #7102fb8f
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -354,12 +466,6 @@ def is_derived(module: nn.Module, name: str) -> bool:
 def versions_of(tensors: Any) -> list[int]:
     "For each tensor, a number that rises when it is changed in place."
     return [tensor._version for tensor in tensors]
-
-# %% ../../nbs/internals/base/00_torch_private.ipynb #8884fc69
-@serves("`half_weights`")
-def norms_of(tensors: list[Tensor]) -> list[Tensor]:
-    "The 1-norm of each tensor in float32, from a few kernels for all of them."
-    return list(torch._foreach_norm(tensors, 1, dtype=torch.float32))
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #25e176d5
 multiply_all: Callable[[list[Tensor], float], None] = private("_foreach_mul_", "loss scaling")

@@ -82,7 +82,7 @@ def _reduce_array(array: NDArray[Any]) -> Any:
     layout = layout_like(array.shape, array.strides, array.itemsize, array.ctypes.data)
     return array_laid_out, (array.copy(), layout)
 
-
+# %% ../../nbs/internals/cache/50_encoding.ipynb #5c4152d5
 def _reduce_decorated(tensor: Tensor) -> Any:
     metadata = metadata_of(tensor)
     if is_monai(tensor.__class__):
@@ -90,20 +90,20 @@ def _reduce_decorated(tensor: Tensor) -> Any:
         metadata["_applied_operations"] = forget(metadata["_applied_operations"])
     return with_class, (alias(tensor, Tensor), type(tensor), metadata)
 
-
+# %% ../../nbs/internals/cache/50_encoding.ipynb #3fec651e
 def _has_layout(tensor: Tensor) -> bool:
     "One that may change what is computed from it."
     if not is_dense(tensor) or tensor.numel() < 2:
         return False
     return tensor.is_floating_point() or tensor.is_complex() or not tensor.is_contiguous()
 
-
+# %% ../../nbs/internals/cache/50_encoding.ipynb #2194c099
 class _Values(NamedTuple):
     "Pickles as a tensor that has only the values of this one."
 
     tensor: Tensor
 
-
+# %% ../../nbs/internals/cache/50_encoding.ipynb #c66d875b
 class _Pickler(TensorPickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is _Values:

@@ -26,8 +26,8 @@ from .._base.torch_private import stop_workers
 from .._batch.kinds import kind_of
 from .._batch.subclasses import is_dense, strip
 from .._frameworks.loaders import View
+from .._loading.spawning import trial_context
 from .._pool.sending import Pooling
-from ..errors import GuessWarning, warn
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #f90632de
 def _is_grid(value: Any) -> bool:
@@ -91,7 +91,9 @@ def _digests(samples: Any) -> list[str]:
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #b8e4fdcc
 def _trial(view: View, batches: list[Any], collate: Any) -> Iterator[Any]:
     "What `collate` makes of these batches of indices."
-    options = view.worker_options() if view.workers() else {"multiprocessing_context": "fork"}
+    options = (
+        view.worker_options() if view.workers() else {"multiprocessing_context": trial_context()}
+    )
     options |= {"timeout": options.get("timeout") or 120, "num_workers": view.workers() or 1}
     options |= {"batch_sampler": batches, "collate_fn": collate, "generator": torch.Generator()}
     results = iter(DataLoader(view.dataset, **options))
@@ -148,8 +150,8 @@ class _Verdict:
 _VERDICTS: WeakKeyDictionary[Any, _Verdict] = WeakKeyDictionary()
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #d264fa90
-def reorders(view: View, indices: list[Any]) -> bool:
-    "Whether fetching or collating changes the order of some of the samples at `indices`."
+def reorders(view: View, indices: list[Any]) -> tuple[bool, str]:
+    "Whether fetching or collating may reorder these samples, and any error in finding out."
     parts = id(view.loader.dataset), id(vars(view.loader).get("collate_fn"))
     if (verdict := _VERDICTS.get(view.loader)) is None or verdict.parts != parts:
         verdict = _VERDICTS[view.loader] = _Verdict(parts)
@@ -161,10 +163,4 @@ def reorders(view: View, indices: list[Any]) -> bool:
         except Exception as error:  # The trial's batches are not ones that the user asked for
             verdict.failure = str(error).strip().rpartition("\n")[2]
         verdict.tried.update(new)
-    if verdict.failure:
-        warn(
-            "the collate function is taken to keep the samples' order. Trying it on a few samples "
-            f"raised {verdict.failure!r:.200}. If it sorts them, give `add` the `ids=`.",
-            GuessWarning,
-        )
-    return verdict.reorders
+    return verdict.reorders or bool(verdict.failure), verdict.failure

@@ -19,7 +19,7 @@ from .._batch.objects import SEQUENCE
 from .._batch.patterns import Patterns
 from .._batch.subclasses import has_extras, strip
 from .._batch.walk import Path
-from .snapshots import Mean
+from .snapshots import SCALAR_WITH_PADDING, Mean
 from .._samples import candidates
 from .._samples.candidates import Candidates, Mode, Said, Size, anchored, show_size
 from .._samples.cutting import Picker
@@ -27,7 +27,7 @@ from .._samples.guessing import Doubt, Guess, Guesser
 from .._samples.joining import Joiner
 from .._samples.layouts import Entries, Flat, Layout, Own, Rows
 from .._samples.metadata import with_joined_metadata, with_own_metadata
-from .._samples.rows import join_rows
+from .._samples.rows import join_rows, slices_of
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/collect/73_epochs.ipynb #6a1dff99
@@ -60,8 +60,11 @@ class EpochGuesser(Guesser):
 
     def leaf(self, here: Candidates, size: Size) -> Layout:
         if isinstance(here.layout, Rows) and here.layout.dim and len(set(size)) == 1:
-            why = f"all the batches have one size, so that may be chance. {self.when_sizes_differ}"
-            self.doubts.append(Doubt(here.path, why, f"samples along dim {here.layout.dim}"))
+            why = (
+                f"dim {here.layout.dim} has the batch size, but all the batches have one size, so "
+                f"that may be chance. {self.when_sizes_differ}"
+            )
+            self.doubts.append(Doubt(here.path, why))
         return super().leaf(here, size)
 
 # %% ../../nbs/internals/collect/73_epochs.ipynb #9f9e3a7e
@@ -83,13 +86,19 @@ def read_epoch(outputs: list[Any], sizes: Sequence[int | None]) -> Guess:
 
 # %% ../../nbs/internals/collect/73_epochs.ipynb #a8e7e956
 class EpochJoiner(Joiner):
-    "Joins outputs, whose means have these `weights`. It keeps the samples at `picks`, or else all."
+    "Joins outputs, whose means may have `weights`. It keeps the samples at `picks`, or else all."
 
     def __init__(
-        self, pad: Patterns, outputs: list[Any], weights: Sequence[float], picks: list[int] | None
+        self,
+        pad: Patterns,
+        outputs: list[Any],
+        sizes: Size,
+        weights: Sequence[float] | None,
+        picks: list[int] | None,
     ) -> None:
         super().__init__(pad)
-        self.outputs, self.weights, self.picks, self.means = outputs, weights, picks, 0
+        self.outputs, self.sizes, self.weights, self.picks = outputs, sizes, weights, picks
+        self.means = 0
 
     def visit(self, layout: Layout, values: list[Any], place: Place | None, fill: Any) -> Any:
         picks = self.picks
@@ -120,7 +129,26 @@ class EpochJoiner(Joiner):
         if not all(type(value) is Mean for value in values):
             return super().shared(values)
         self.means += 1
-        weighted = (x * weight for x, weight in zip(values, self.weights, strict=True) if weight)
-        mean = sum(weighted) / sum(self.weights) if any(self.weights) else math.nan
-        dtype = values[0].dtype
+        mean, dtype = self.mean(values), values[0].dtype
         return torch.tensor(mean, dtype=dtype, device="cpu") if dtype else mean
+
+    def mean(self, values: list[Mean]) -> float:
+        "A batch's one number stands for each of its samples, so it must keep all of them or none."
+        kept = None if self.picks is None else set(self.picks)
+        total = count = 0.0
+        for value, rows, weight in zip(
+            values, slices_of(self.sizes), self.weights or self.sizes, strict=True
+        ):
+            size = rows.stop - rows.start
+            own = [row for row in range(size) if kept is None or rows.start + row in kept]
+            numbers = value.for_each_of(size)
+            if own and len(own) < size and numbers is None:
+                raise TensorcastError(SCALAR_WITH_PADDING)
+            if weight and (own or not size):
+                total += (
+                    value * weight
+                    if numbers is None or size < 2
+                    else sum(numbers[row] for row in own)
+                )
+                count += weight if numbers is None or size < 2 else len(own)
+        return total / count if count else math.nan

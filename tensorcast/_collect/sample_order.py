@@ -21,7 +21,7 @@ class Replay:
     taken = 0  # Batches whose indices are in `ids`
 
     def __init__(self, loader: Any, alone: bool) -> None:
-        batches = producer(loader).batches(alone, loader)
+        batches = producer(loader).batches(alone)
         self.batches = batches if type(batches) is list else list(batches)  # Lightning's grows
         self.ids: list[Any] = []
         self.ends: list[int] = []  # For each of those, the position at which its batch ends

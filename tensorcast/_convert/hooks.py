@@ -19,7 +19,7 @@ from .._base.arguments import as_device, as_dtype, as_flag, as_memory_format
 from .._base.torch_private import Function
 from .._batch.outline import structural_copy
 from .._batch.patterns import Patterns, as_patterns
-from .conversion import Conversion, IfLacking, Options, takes
+from .conversion import Conversion, Options, takes
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/convert/23_hooks.ipynb #806f7195
@@ -68,9 +68,8 @@ class Settled:
             options = self.options
             target, floats = device or options.device, options.dtype or dtype
             narrows = floats is not None and floats is not torch.float64
-            lacking = IfLacking.NARROW if narrows else IfLacking.WARN
-            whole = options._replace(device=target, dtype=floats, if_lacking=lacking)
-            move = Options(target, options.non_blocking, if_lacking=lacking)
+            whole = options._replace(device=target, dtype=floats, may_narrow=narrows)
+            move = Options(target, options.non_blocking and whole.is_async(), may_narrow=narrows)
             cast = Conversion(whole._replace(device=None), self.keep_cast)
             self._made[device, dtype] = Conversions(
                 Conversion(whole, self.keep_all) if target else cast,

@@ -14,15 +14,18 @@ from torch import nn
 from .._base.foreign import FSDP, FSDP2
 from .._base.torch_private import uncompiled
 from .hooks import MOVE, Steps
-from ..errors import warn
+from ..errors import GuessWarning, TensorcastWarning, warn
 
 # %% ../../nbs/internals/convert/24_second_move.ipynb #921ff030
-def warn_of_second_move(steps: Steps, mover: str, remedy: str = "") -> None:
+def warn_of_second_move(
+    steps: Steps, mover: str, remedy: str = "", category: type[Warning] = TensorcastWarning
+) -> None:
     "Warn that `mover` undoes `keep_device`, if `steps` has any such patterns."
     if steps.keep_device.root is not None and steps.device and steps.device.type != "cpu":
         warn(
             f"{mover} moves its inputs to {steps.device} again, even those that "
-            f"`keep_device` names. Pass those as Python lists or NumPy arrays. {remedy}".strip()
+            f"`keep_device` names. Pass those as Python lists or NumPy arrays. {remedy}".strip(),
+            category,
         )
 
 # %% ../../nbs/internals/convert/24_second_move.ipynb #a4e5e186
@@ -45,4 +48,6 @@ def warn_if_fsdp_moves(steps: Steps) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     subclasses = fsdp.FSDPModule.__subclasses__() if hasattr(fsdp, "FSDPModule") else ()  # type: ignore[union-attr]
     if any(issubclass(cls, nn.Module) for cls in subclasses):
-        warn_of_second_move(steps, "FSDP2", "Ignore this if they never reach the model.")
+        warn_of_second_move(
+            steps, "FSDP2", "Ignore this if they never reach the model.", GuessWarning
+        )

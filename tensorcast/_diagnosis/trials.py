@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['in_child']
 
-# %% ../../nbs/internals/diagnosis/96_trials.ipynb #aae83a3e
-import multiprocessing
+# %% ../../nbs/internals/diagnosis/96_trials.ipynb #f717071a
 import os
 import pickle
 import signal
@@ -22,7 +21,7 @@ from typing import Any
 
 import torch
 
-from .._loading.spawning import notebook_context
+from .._loading.spawning import trial_context
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/diagnosis/96_trials.ipynb #545ebcca
@@ -63,8 +62,7 @@ def _work(trial: Callable[[], Iterator[Any]], pipe: Any, folder: str) -> None:
 # %% ../../nbs/internals/diagnosis/96_trials.ipynb #73bb101a
 def in_child(trial: Callable[[], Iterator[Any]], seconds: float, grace: float = 0) -> Any:
     "What `trial` last yields within `seconds`, or first within `grace` more. Else `None`."
-    forks = "fork" in multiprocessing.get_all_start_methods()
-    context = notebook_context(multiprocessing.get_context("fork" if forks else "spawn"))
+    context = trial_context()
     (ours, theirs), result, end = context.Pipe(False), None, monotonic() + seconds
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ours:
         (child := context.Process(target=_work, args=(trial, theirs, folder))).start()

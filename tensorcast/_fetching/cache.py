@@ -112,10 +112,10 @@ class Cache:
     def is_idle(self, count: int) -> bool:
         "Whether to fetch the next `count` items without the hooks."
         process = self.process
-        if process.quiet_items < 1000 or self.whole:
+        if process.quiet_items < 256 or self.whole:
             return False
         process.unhooked_items += count
-        if process.unhooked_items < 256 + count:
+        if process.unhooked_items < 2048 + count:
             return True
         process.unhooked_items = 0
         return False

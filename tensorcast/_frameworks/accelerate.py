@@ -23,9 +23,9 @@ class AccelerateView(TorchView):
         cls = type(self.loader)
         return (_SHARD.includes(cls) or _DISPATCHER.includes(cls)) and self.yields_in_turn()
 
-    def batches(self, alone: bool, shown: Any) -> Any:
+    def batches(self, alone: bool) -> Any:
         cuts = _DISPATCHER.includes(type(self.loader)) and not alone
-        return [] if cuts else super().batches(alone, shown)
+        return [] if cuts else super().batches(alone)
 
     def turns(self, ranks: int) -> tuple[int, int] | None:
         loader, sharded = self.loader, _STREAM_SHARD.includes(type(self.dataset))
@@ -45,5 +45,5 @@ class AccelerateView(TorchView):
         whole = self.dataset.dataset
         return (turn, -len(whole) % (turn * ranks)) if isinstance(whole, Sized) else None
 
-    def is_unsharded(self, given_to_trainer: bool) -> bool:
+    def is_unsharded(self) -> bool:
         return False

@@ -84,7 +84,7 @@ class FastaiView(View):
     def workers(self) -> int:
         return int(self.loader.fake_l.num_workers)
 
-    def batches(self, alone: bool, shown: Any) -> Any:
+    def batches(self, alone: bool) -> Any:
         loader, indices = self.loader, vars(self.loader).get("_DataLoader__idxs")
         if not (alone and loader.indexed and loader.bs and isinstance(indices, list)):
             return []

@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 
 from .._base.foreign import Foreign
 from .._base.torch_private import PROGRESS, iterates_as_stock, kept_iterator
-from .samplers import gives_every_rank_all, replay
+from .samplers import gives_every_rank_all, pads_ranks, replay
 
 # %% ../../nbs/internals/frameworks/41_loaders.ipynb #7b1ddae8
 class View:
@@ -65,9 +65,13 @@ class View:
         "The loader's state, in a form that later batches do not change."
         return copy.deepcopy(self.loader.state_dict())
 
-    def batches(self, alone: bool, shown: Any) -> Any:
-        "The batches of indices in this epoch, or none. `shown` is the outermost wrapper."
+    def batches(self, alone: bool) -> Any:
+        "The batches of indices in this epoch, or none."
         return []
+
+    def pads_ranks(self) -> bool:
+        "Whether it is known to run some samples twice, so that all ranks have as many."
+        return False
 
     def only_stacks(self) -> bool:
         "Whether the loader collates by its framework's own rule, which moves no sample."
@@ -80,7 +84,7 @@ class View:
         "If the ranks take the samples in order: how many in a turn, and how many pad the end."
         return (sys.maxsize, 0) if ranks == 1 and self.is_in_order() else None
 
-    def is_unsharded(self, given_to_trainer: bool) -> bool:
+    def is_unsharded(self) -> bool:
         return False
 
     def attribute(self, wrapper: Any, name: str) -> Any:
@@ -179,13 +183,16 @@ class TorchView(View):
         threaded = _THREADED.includes(type(self.loader)) and self.loader.repeats == 1
         return (self.is_stock or threaded) and self.yields_in_turn()
 
-    def batches(self, alone: bool, shown: Any) -> Any:
+    def batches(self, alone: bool) -> Any:
         loader = self.loader
         if self.is_stream or not self.follows_sampler():
             return []
-        if loader.batch_sampler is not None:  # A `DeviceLoader` may show one that records
-            return replay(getattr(shown, "batch_sampler", loader.batch_sampler), alone)
+        if loader.batch_sampler is not None:
+            return replay(loader.batch_sampler, alone)
         return replay(loader.sampler, alone) if isinstance(loader.sampler, BatchSampler) else []
+
+    def pads_ranks(self) -> bool:
+        return not self.is_stream and pads_ranks(self.samplers[0])
 
     def is_in_order(self) -> bool:
         loader = self.loader
@@ -195,8 +202,8 @@ class TorchView(View):
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         return plain and type(sampler) is SequentialSampler and self.follows_sampler()
 
-    def is_unsharded(self, given_to_trainer: bool) -> bool:
-        return not self.is_stream and gives_every_rank_all(self.samplers[0], given_to_trainer)
+    def is_unsharded(self) -> bool:
+        return not self.is_stream and gives_every_rank_all(self.samplers[0])
 
 # %% ../../nbs/internals/frameworks/41_loaders.ipynb #806bd682
 class StatefulView(TorchView):

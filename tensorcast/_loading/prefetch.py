@@ -92,7 +92,8 @@ class Prefetcher(NamedTuple):
         # The transfer itself warns of a glob that matches nothing.
         return Walk().run(batch, _Early(self.device, action, inside), self.keep.place_of(batch))
 
-    def send(self, batch: Any) -> Sent:
+    def send(self, batch: Any, produced: Mark | None = None) -> Sent:
+        "`produced` is a mark behind any work that may still be writing the batch's pinned tensors."
         side, tensors, borrowed = self.side, list[Tensor](), list[Tensor]()
         if side is None:
             return Sent(self.each(batch, lambda data: data.to(self.device)))
@@ -100,6 +101,8 @@ class Prefetcher(NamedTuple):
 
         def copy(data: Tensor) -> Tensor:
             if (pinned := pin_dense(data)) is data:
+                if produced and not borrowed:
+                    side.wait_for(produced)
                 borrowed.append(data)
             tensors.append(pinned.to(device, non_blocking=True))
             return tensors[-1]
@@ -120,11 +123,10 @@ class Prefetcher(NamedTuple):
 
 # %% ../../nbs/internals/loading/51_prefetch.ipynb #df18207d
 class ToPin:
-    def __init__(self, prefetcher: Prefetcher, as_stock: bool, batch: Any) -> None:
-        self.prefetcher, self.as_stock, self.batch = prefetcher, as_stock, batch
+    def __init__(self, prefetcher: Prefetcher, batch: Any) -> None:
+        self.prefetcher, self.batch = prefetcher, batch
 
     def pin_memory(self) -> Any:
         assert self.prefetcher.side
         with self.prefetcher.side.on_device():
-            batch = pin_as_stock(self.batch) if self.as_stock else self.batch
-            return self.prefetcher.each(batch, pin_dense, pin_dense)
+            return self.prefetcher.each(pin_as_stock(self.batch), pin_dense, pin_dense)

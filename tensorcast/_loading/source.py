@@ -12,6 +12,9 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
+from .._base.foreign import ANNOTATION, PICTURE
 from tensorcast._base.torch_private import (
     PROGRESS,
     has_lost_a_worker,
@@ -19,6 +22,7 @@ from tensorcast._base.torch_private import (
     stop_workers,
     watch_iterator,
 )
+from .._batch.walk import tensors_in
 from .._convert.hooks import BEFORE, MOVE, Steps
 from .._frameworks.fastai import FastaiView
 from .._frameworks.loaders import TorchView
@@ -46,20 +50,34 @@ def _take_settings(ours: Any, loader: Any) -> None:
 # %% ../../nbs/internals/loading/52_source.ipynb #1bc438ce
 def _add_pooling(ours: Any, steps: Steps) -> None:
     prefetcher = prefetcher_for(steps)
-    pins = prefetcher and prefetcher.side and BEFORE not in steps.hooks
-    wrap = partial(ToPin, prefetcher, ours.pin_memory) if prefetcher and pins else None
+    pins = ours.pin_memory and prefetcher and prefetcher.side and BEFORE not in steps.hooks
+    wrap = partial(ToPin, prefetcher) if prefetcher and pins else None
     ours.collate_fn = Pooling(ours.collate_fn, ours.prefetch_factor + 3, wrap)
-    ours.pin_memory = ours.pin_memory or bool(pins)
+
+# %% ../../nbs/internals/loading/52_source.ipynb #aa58c561
+def _needs_classes(batch: Any) -> bool:
+    "torchvision takes a batch's first plain tensor for its image, and passes other plain ones by."
+    classes: list[tuple[int, type]] = [
+        (n, type(x)) for n, x in enumerate(tensors_in(batch)) if type(x) is not Tensor
+    ]
+    return any(ANNOTATION.covers(cls) or (place and PICTURE.covers(cls)) for place, cls in classes)
+
+# %% ../../nbs/internals/loading/52_source.ipynb #bf67ac68
+def _chosen_by(base: type) -> Iterator[type]:
+    "The classes below `base` by which libraries' transforms choose."
+    subclasses: list[type] = type.__subclasses__(base)
+    for cls in subclasses:
+        yield from [cls] if ANNOTATION.covers(cls) or PICTURE.covers(cls) else _chosen_by(cls)
 
 # %% ../../nbs/internals/loading/52_source.ipynb #03b4aec7
 class Source:
     "The user's loader, a copy of it, and the place to resume from."
 
-    warns = False  # Of classes that the transfer strips, since the user gave only a device
+    is_bare = False  # The user gave only a device, and no class has had to be kept so far
     was_restarted: Callable[[], bool] = bool  # By the user, since the persistent workers began
 
-    def __init__(self, loader: Any, transfer: Any, warns: bool = False) -> None:
-        self.loader, self.transfer, self.warns = loader, transfer, warns
+    def __init__(self, loader: Any, transfer: Any, is_bare: bool = False) -> None:
+        self.loader, self.transfer, self.is_bare = loader, transfer, is_bare
         self.copy: Any = None
         self.resume: Any = None  # The state after the last batch yielded, if the loader is past it
         self.steps_ahead: deque[Mark] = deque()  # Those that the device may not have finished
@@ -67,7 +85,16 @@ class Source:
     def __setstate__(self, state: dict[str, Any]) -> None:  # Release 0.1.0 pickled one
         vars(self).update(state)
         self.copy = vars(self).pop("twin", None)
+        self.is_bare = vars(self).pop("warns", False)
         self.steps_ahead = deque()
+
+    def keep_annotations(self, batch: Any) -> bool:
+        "If later transforms need the classes in `batch`, have the transfer keep them, and say so."
+        if self.transfer.keep_type or not self.transfer.plain or not _needs_classes(batch):
+            return False
+        self.transfer.keep_type = tuple(_chosen_by(Tensor))
+        self.is_bare = False
+        return True
 
     def progress(self) -> Any:
         "The state that only this object knows of, and the user's loader does not."
@@ -105,7 +132,7 @@ class Source:
             with side.on_device() if side else nullcontext():
                 yield loader
         finally:
-            loader.collate_fn, loader.pin_memory = self.base.collate_fn, self.base.pin_memory
+            loader.collate_fn = self.base.collate_fn
 
     def start(self) -> tuple[Any, Iterator[Any]]:
         "The loader, and a new iterator over it. Persistent workers are replaced if need be."

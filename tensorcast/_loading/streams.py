@@ -58,6 +58,10 @@ class SideStream:
     def mark(self) -> Mark:
         return Mark(self.stream.record_event(), self.spent)
 
+    def wait_for(self, mark: Mark) -> None:
+        "Inside `copying`: hold back the copies that follow."
+        self.stream.wait_event(mark.event)
+
     def mark_consumer(self) -> Mark:
         "A mark behind all that the current stream has been given so far."
         with self.on_device():

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from .._base.foreign import RECOMPUTING, package_of
 from .._base.torch_private import blank_replica, finish_replica, is_derived, own_state
 from .._batch.kinds import SCALARS
 from ..errors import TensorcastError
@@ -93,6 +94,13 @@ def _unchanged(old: Any, new: Any) -> bool:
         return len(old) == len(new) and all(map(_unchanged, old, new))
     return type(old) in SCALARS and bool(old == new)
 
+# %% ../../nbs/internals/parallel/60_replicas.ipynb #e13a58d9
+def _is_scratch(cls: type, name: str) -> bool:
+    "Whether a library keeps this only to save work, or for the length of one call."
+    if name.startswith("_") and any(package_of(base) == "transformers" for base in cls.__mro__):
+        return True
+    return RECOMPUTING.includes(cls)
+
 # %% ../../nbs/internals/parallel/60_replicas.ipynb #a49d9148
 class Updates:
     "Watches the first replica through one forward pass."
@@ -109,7 +117,8 @@ class Updates:
                 if name not in buffers or buffer is not buffers[name]:
                     own_state(module)[1][name] = buffer
             for name, value in new_attributes.items() if copy is not module else ():
-                if not (_unchanged(attributes.get(name), value) or is_derived(copy, name)):
+                is_same = _unchanged(attributes.get(name), value)
+                if not (is_same or is_derived(copy, name) or _is_scratch(type(module), name)):
                     lost.add(f"{prefix}.{name}" if prefix else name)
         return lost
 

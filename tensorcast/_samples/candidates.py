@@ -17,7 +17,7 @@ from .._batch.objects import INLINE, SEQUENCE, TENSOR, Leaf
 from .._batch.outline import Node, aligned, outline, refuse_cycle, reordered
 from .._batch.patterns import Patterns, value_at
 from .._batch.walk import Path, extend
-from .layouts import ENTRIES, OWN, SHARED, UNSEEN, Flat, Layout, Rows
+from .layouts import ENTRIES, KEPT, OWN, SHARED, UNSEEN, Flat, Layout, Rows
 from ..errors import TensorcastError, call_at, refusal, show_path
 
 # %% ../../nbs/internals/samples/32_candidates.ipynb #f3c1bd64
@@ -232,7 +232,7 @@ class CandidateFinder:
         first = here.first
         refuse_cycle(first, here.path)
         if said.mode == "shared" or (said.guide and said.guide.mode == "shared"):
-            here.holds(SHARED)
+            here.holds(KEPT)
         elif cause := _fit_leaf(here, said.dim):
             self.reject(here, cause, "shared", "it is the same for all samples")
         elif said.counts and (isinstance(here.layout, Rows) or first.kind is SEQUENCE):

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['fill_for', 'check_padding']
 
-# %% ../../nbs/internals/samples/29_masks.ipynb #403725bd
-from collections.abc import Sequence
+# %% ../../nbs/internals/samples/29_masks.ipynb #9ba1827e
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from .._batch.globs import Place
 from .._batch.patterns import Fill, Patterns
-from ..errors import GuessWarning, warn
+from ..errors import TensorcastError
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #29aba1b3
 def _is_named(place: Place | None) -> bool:
@@ -22,11 +22,16 @@ def _is_named(place: Place | None) -> bool:
     )
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #e6456583
-def fill_for(key: Any, place: Place | None, patterns: Patterns, outer: Fill) -> Fill:
+def fill_for(
+    key: Any, keys: Collection[Any], place: Place | None, patterns: Patterns, outer: Fill
+) -> Fill:
     "The padding that the field `key` inherits, where its container's is `outer`."
     is_mask = type(key) is str and key.endswith("attention_mask")
     if is_mask and not _is_named(place) and outer.at(place, patterns).value:
         return outer._replace(value=0)
+    if type(key) is str and key == "labels" and "input_ids" in keys and not _is_named(place):
+        value = outer.at(place, patterns).value
+        return outer if value is None or value < 0 else outer._replace(value=-100)
     return outer
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #6001d3a5
@@ -66,29 +71,27 @@ def _usual_padding(key: Any, parts: Sequence[Any], whole: Any, value: Any) -> in
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #0f99ee3b
 def _check_side(key: Any, parts: Sequence[Any], mask: Any, fill: Fill) -> None:
-    "Warn if `mask`, which joins `parts`, was padded on the left before, and now on the right."
+    "Raise if `mask`, which joins `parts`, was padded on the left before, and now on the right."
     if fill.side or not str(key).endswith("attention_mask") or getattr(mask, "ndim", 0) != 2:
         return
     filled = [x for x in parts if (0 not in x.shape if hasattr(x, "shape") else len(x))]
     if _was_padded(filled, mask) and not all(mask[:, 0].tolist()) and mask[mask[:, 0] == 0].any():
-        warn(
-            f"`{key}` is padded on the left, and more padding was added on the right. Pass "
-            '`padding_side="left"`, or "right" if you mean that.',
-            GuessWarning,
+        raise TensorcastError(
+            f"`{key}` is padded on the left, and more padding would come on the right. Pass "
+            '`padding_side="left"`, or "right" if you mean that.'
         )
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #16033668
 def check_padding(
     key: Any, parts: Sequence[Any], whole: Any, place: Place | None, fill: Fill
 ) -> None:
-    "Warn if `fill` has spoilt the field `key`, in making `whole` of `parts`."
+    "Raise if `fill` has spoilt the field `key`, in making `whole` of `parts`."
     _check_side(key, parts, whole, fill)
     if fill.value is None or _is_named(place):
         return
     if (usual := _usual_padding(key, parts, whole, fill.value)) is not None:
         pattern = key if isinstance(key, str) else f"^{key}"
-        warn(
-            f"`{key}` was padded with {fill.value}, like every field, so its padding looks real. "
-            f'Give it a value of its own, as in `pad={{"*": {fill.value}, "{pattern}": {usual}}}`.',
-            GuessWarning,
+        raise TensorcastError(
+            f"`{key}` would be padded with {fill.value}, like every field, which looks real there. "
+            f'Give it a value of its own, as in `pad={{"*": {fill.value}, "{pattern}": {usual}}}`.'
         )

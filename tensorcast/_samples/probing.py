@@ -26,7 +26,7 @@ from . import layouts
 from .candidates import anchored, is_indivisible, sort_of
 from .layouts import SHARED, UNSEEN, Fields, Flat, Layout, Rows, same_layout
 from .rows import cut_rows, equal
-from ..errors import call_at, refusal, show_path, warn
+from ..errors import call_at, refusal
 
 # %% ../../nbs/internals/samples/34_probing.ipynb #21ef40b3
 class Pair(NamedTuple):
@@ -163,6 +163,8 @@ class Prober:
             layout = self.done[key] = self.choose(pairs, path, place, counts)
             if not layout.has_samples and known == len(self.dependent) and _depends_on_batch(pairs):
                 self.dependent.append(path)
+            if place is not None and any(match.argument == "as_is" for match in place.matches):
+                del self.dependent[known:]
         return self.done[key]
 
     def choose(self, pairs: list[Pair], path: Path, place: Place | None, counts: Any) -> Layout:
@@ -222,11 +224,11 @@ def learn_layout(collate: Callable[[Any], Any], items: list[Any], patterns: Patt
     layout = prober.layout(pairs, (), patterns.place_of(batch), None)
     unmatched = patterns.unchecked.difference(*(patterns.found_in(p.few.value) for p in pairs))
     patterns.warn(unmatched)
-    if prober.dependent:
-        warn(
-            f"the values of {', '.join(map(show_path, prober.dependent))} depend on "
-            "the rest of the batch. `split`, `take` and `concat` do not compute them again, so do "
-            "that afterwards."
+    for path in prober.dependent:
+        raise refusal(
+            path,
+            "these values depend on the rest of the batch, and `split`, `take` and `concat` would "
+            f"not compute them again. If you do that yourself, pass `as_is={anchored(path)}`.",
         )
     for pair in pairs:
         layout.size_of(pair.many.value)
