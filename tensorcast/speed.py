@@ -74,50 +74,6 @@ def speed_up(
         result = wrapper.around(result)
     return cast(L, result)
 
-# %% ../nbs/api/00_speed.ipynb #d791caff
-def _leaves(dataset: Any) -> list[Any]:
-    "The datasets inside any `Subset` and `ConcatDataset`."
-    if type(dataset) is ConcatDataset:
-        return [leaf for each in dataset.datasets for leaf in _leaves(each)]
-    return _leaves(dataset.dataset) if type(dataset) is Subset else [dataset]
-
-# %% ../nbs/api/00_speed.ipynb #ac7c4373
-def _stand_in_for(dataset: Any, options: Options) -> StandIn | None:
-    "`None` if the dataset is to stay."
-    if isinstance(dataset, StandIn):
-        earlier = dataset._fetch_cache.options
-        if options == Options(exact=options.exact):  # It says nothing of the cache
-            options = earlier._replace(exact=options.exact)
-        return None if options == earlier else _stand_in_for(dataset._fetch_cache.dataset, options)
-    if isinstance(dataset, IterDataPipe):  # torch shards one by walking its graph
-        return None
-    if isinstance(dataset, IterableDataset):
-        if options.version is not None:
-            warn("`version=` keeps nothing here, since an iterable dataset has no index.")
-        cls = SizedStream if hasattr(type(dataset), "__len__") else FastStream
-        return cls(dataset, options._asdict())
-    if any(isinstance(leaf, Served) for leaf in _leaves(dataset)):
-        if options != Options(exact=options.exact):
-            warn("this dataset has a cache already. Give the cache's arguments to that one.")
-        return None
-    return FastDataset(dataset, options._asdict())
-
-# %% ../nbs/api/00_speed.ipynb #f84279ae
-def _changes(view: TorchView, options: Options) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
-    collate = view.collate
-    if (stand_in := _stand_in_for(view.dataset, options)) is not None:
-        changes["dataset"] = stand_in
-    if view.workers():
-        # A method of the loader has to become the new loader's, so it is not wrapped.
-        if not (isinstance(collate, Pooling) or getattr(collate, "__self__", 0) is view.loader):
-            usual = default_convert if view.loader.batch_sampler is None else default_collate
-            changes["collate_fn"] = PooledCollate(None if collate is usual else collate)
-        given = view.loader.multiprocessing_context
-        if (context := notebook_context(given)) is not given:
-            changes["multiprocessing_context"] = context
-    return changes
-
 # %% ../nbs/api/00_speed.ipynb #f4d64d95
 class FastDataset(StandIn):
     "The dataset of a loader from `speed_up`. It passes for your dataset."
@@ -175,3 +131,47 @@ class SizedStream(FastStream):
 
     def __len__(self) -> int:
         return len(self._fetch_cache.dataset)
+
+# %% ../nbs/api/00_speed.ipynb #d791caff
+def _leaves(dataset: Any) -> list[Any]:
+    "The datasets inside any `Subset` and `ConcatDataset`."
+    if type(dataset) is ConcatDataset:
+        return [leaf for each in dataset.datasets for leaf in _leaves(each)]
+    return _leaves(dataset.dataset) if type(dataset) is Subset else [dataset]
+
+# %% ../nbs/api/00_speed.ipynb #ac7c4373
+def _stand_in_for(dataset: Any, options: Options) -> StandIn | None:
+    "`None` if the dataset is to stay."
+    if isinstance(dataset, StandIn):
+        earlier = dataset._fetch_cache.options
+        if options == Options(exact=options.exact):  # It says nothing of the cache
+            options = earlier._replace(exact=options.exact)
+        return None if options == earlier else _stand_in_for(dataset._fetch_cache.dataset, options)
+    if isinstance(dataset, IterDataPipe):  # torch shards one by walking its graph
+        return None
+    if isinstance(dataset, IterableDataset):
+        if options.version is not None:
+            warn("`version=` keeps nothing here, since an iterable dataset has no index.")
+        cls = SizedStream if hasattr(type(dataset), "__len__") else FastStream
+        return cls(dataset, options._asdict())
+    if any(isinstance(leaf, Served) for leaf in _leaves(dataset)):
+        if options != Options(exact=options.exact):
+            warn("this dataset has a cache already. Give the cache's arguments to that one.")
+        return None
+    return FastDataset(dataset, options._asdict())
+
+# %% ../nbs/api/00_speed.ipynb #f84279ae
+def _changes(view: TorchView, options: Options) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    collate = view.collate
+    if (stand_in := _stand_in_for(view.dataset, options)) is not None:
+        changes["dataset"] = stand_in
+    if view.workers():
+        # A method of the loader has to become the new loader's, so it is not wrapped.
+        if not (isinstance(collate, Pooling) or getattr(collate, "__self__", 0) is view.loader):
+            usual = default_convert if view.loader.batch_sampler is None else default_collate
+            changes["collate_fn"] = PooledCollate(None if collate is usual else collate)
+        given = view.loader.multiprocessing_context
+        if (context := notebook_context(given)) is not given:
+            changes["multiprocessing_context"] = context
+    return changes

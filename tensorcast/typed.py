@@ -146,8 +146,11 @@ def _operands(args: Any, kwargs: Any) -> Iterator[Any]:
 
 # %% ../nbs/api/08_typed.ipynb #985e29e1
 def _inherited(operand: Any) -> Metadata:
+    own: Metadata = operand.__dict__
     unshared = operand._unshared
-    return {name: value for name, value in vars(operand).items() if name not in unshared}
+    if unshared.isdisjoint(own):
+        return own.copy()
+    return {name: value for name, value in own.items() if name not in unshared}
 
 # %% ../nbs/api/08_typed.ipynb #1da07dda
 def _of_joined(cls: Any, func: Any, args: Any, kwargs: Any, result: Tensor) -> Metadata:
