@@ -26,6 +26,7 @@ from ._amp.masters import Masters, norms_in_float32
 from tensorcast._amp.optimizers import (
     advance,
     check_parts,
+    follows_a_metric,
     listed,
     parameters_of,
     refuse_prepared,
@@ -186,13 +187,16 @@ class AmpStepper:
         metric: float | Tensor,  # The value that it watches, such as the validation loss
     ) -> None:
         "Advance each `ReduceLROnPlateau`, which follows a metric and not the updates."
-        plateaus = [each for each in listed(self.scheduler) if isinstance(each, ReduceLROnPlateau)]
+        plateaus = [*filter(follows_a_metric, listed(self.scheduler))]
         if not plateaus:
             raise TensorcastError(
                 "`step_scheduler` is for ReduceLROnPlateau; `step` advances any other scheduler."
             )
         for plateau in plateaus:
-            plateau.step(metric)
+            if isinstance(plateau, ReduceLROnPlateau):
+                plateau.step(metric)
+            else:
+                plateau.step(self._updates // (self.updates_per_epoch or 1), metric)
 
     @property
     def lrs(self) -> list[float]:

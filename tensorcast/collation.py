@@ -144,7 +144,8 @@ class _Collator:
         if cls is int and len(classes) == 1:
             return torch.tensor(values, dtype=torch.int64)
         if len(classes) > 1 and all(issubclass(each, Real) for each in classes):
-            return stack_numbers(values)
+            exact, usual = stack_numbers(values), _by_torch(values)
+            return usual if torch.is_tensor(usual) and usual.tolist() == exact.tolist() else exact
         if type(None) in classes:
             if not classes <= {type(None), str, bytes}:
                 raise UnlikeError("some samples have None here, and others do not.")
@@ -176,7 +177,9 @@ class _Collator:
             for key, column in zip(keys, columns):  # noqa: B905
                 inner = None if place is None else place.child(key, column[0])
                 own = (
-                    fill_for(key, beside or keys, inner, self.patterns, fill) if self.pads else fill
+                    fill_for(key, beside or keys, column, inner, self.patterns, fill)
+                    if self.pads
+                    else fill
                 )
                 results.append(collate(column, inner, own, depth + 1))
                 if self.pads:

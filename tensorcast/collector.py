@@ -108,7 +108,7 @@ class Collector:
         snapshot, layout = Snapshot(), None if self.spec is None else layout_of(self.spec)
         kept = snapshot.copy(output, self._mean.place_of(output))
         scalars = _agreeing(self._scalars, dict(batch_scalars(kept, layout, size, {})))
-        size = self._checked_size(snapshot.means, size, weight, ranks)
+        self._check_means(snapshot.means, size, weight, ranks)
         part = Part(kept, size, ids, len(snapshot.means), weight)
         if layout is not None or (not self._parts and size is None and _shows_no_size(kept)):
             read_parts([part], self.spec)
@@ -116,12 +116,8 @@ class Collector:
             self._mean.check(output)
             padding(self.pad)[0].check(output)
             self._gpu = next((x.device.index for x in tensors_in(output) if x.is_cuda), None)
-            if (
-                ids is None
-                and size != 0
-                and self.in_order
-                and not producer(self._loader).turns(ranks)
-            ):
+            is_unknown = ids is None and size != 0 and not producer(self._loader).turns(ranks)
+            if is_unknown and self.in_order and (ranks > 1 or not _shows_no_size(kept)):
                 raise unknown_order([Order()] * ranks)
         if ids is not None and ranks == 1:
             self._note_ids(ids)
@@ -129,20 +125,15 @@ class Collector:
         self._scalars, self._replay = scalars, replay
         self._added += size or 0
 
-    def _checked_size(
-        self, means: list[Mean], size: int | None, weight: Any, ranks: int
-    ) -> int | None:
-        "The batch's size, which a value for each sample also tells."
+    def _check_means(self, means: list[Mean], size: int | None, weight: Any, ranks: int) -> None:
         for mean in means:
             if mean.of_samples is not None and weight is not None:
                 raise TensorcastError(
                     "`weight` is for a batch's one number, and `mean` names one for each sample."
                 )
-            size = len(mean.of_samples) if size is None and mean.of_samples is not None else size
-            is_scalar = size is None or mean.for_each_of(size) is None
+            is_scalar = (mean.of_samples if size is None else mean.for_each_of(size)) is None
             if is_scalar and ranks > 1 and not self._parts and producer(self._loader).pads_ranks():
                 raise TensorcastError(SCALAR_WITH_PADDING)
-        return size
 
     def _note_ids(self, ids: list[Any]) -> None:
         new = set(ids)

@@ -132,13 +132,26 @@ class TransferMixin:
         if options.get("batch_size") is None:
             if not isinstance(self._tensorcast_samples, str):
                 options["batch_size"] = self._tensorcast_samples
-            elif options.get("on_epoch", not _trainer_of(self).training):
+            elif _is_weighted(self, value, options):
                 raise TensorcastError(
                     f"Lightning would guess each batch's weight in `{name}`. Set the "
                     f"module's `spec`, override `count_samples`, or pass `batch_size`. "
                     f"{self._tensorcast_samples}"
                 )
         super().log(name, value, *args, **options)  # type: ignore[misc]
+
+# %% ../nbs/api/22_lightning.ipynb #939fcc41
+def _is_weighted(module: Any, value: Any, options: dict[str, Any]) -> bool:
+    "Whether Lightning would weigh this value by its batch's size."
+    hook = module._current_fx_name or ""
+    is_mean = str(
+        getattr(reduction := options.get("reduce_fx", "mean"), "__name__", reduction)
+    ) in ("mean", "avg")
+    is_over_the_epoch = options.get("on_epoch", not _trainer_of(module).training)
+    is_metric = isinstance(value, nn.Module)
+    return bool(
+        is_mean and is_over_the_epoch and not is_metric and ("step" in hook or "batch" in hook)
+    )
 
 # %% ../nbs/api/22_lightning.ipynb #480680a1
 def _trainer_of(owner: Any) -> Any:

@@ -15,6 +15,7 @@ from ._base.torch_private import ITERATOR, kept_iterator
 from ._convert.hooks import HOOKS, Steps, has_no_hooks, users_hook
 from ._convert.second_move import warn_if_fsdp_moves
 from ._frameworks import lightning
+from ._frameworks.accelerate import is_asked_by_prepare
 from ._frameworks.views import view_of
 from ._loading.iterator import LoaderIterator
 from ._loading.source import Source
@@ -32,6 +33,7 @@ class DeviceLoader(Generic[T]):
     # Present if the wrapped loader has them.
     state_dict: Callable[[], dict[str, Any]]
     load_state_dict: Callable[[dict[str, Any]], None]
+    _was_prepared = False  # It was given to accelerate's `prepare`, which has done nothing
     _driven = False  # fastai's `DistributedDL` is making the batches
 
     def __init__(
@@ -88,6 +90,8 @@ class DeviceLoader(Generic[T]):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         "That of fastai's loader or a `CombinedLoader`, whose frameworks ask `isinstance`."
+        if is_asked_by_prepare():
+            vars(self)["_was_prepared"] = True
         loader = getattr(vars(self).get("_source"), "loader", None)
         return loader.__class__ if view_of(loader).shows_class else type(self)
 
@@ -96,7 +100,7 @@ class DeviceLoader(Generic[T]):
         if trainer:
             lightning.prepare_inside(trainer, DeviceLoader, _for_trainer)
         else:
-            lightning.warn_if_unsharded(view_of(source.base))
+            lightning.check_sharding(view_of(source.base), self._was_prepared)
         warn_if_fsdp_moves(Steps(self.transfer))
         if view_of(self.loader).yields_indices:
             finished = map(lambda x: (self._finish(x[0], x[2]), *x[1:]), self.loader)

@@ -21,7 +21,9 @@ from torch.compiler import is_dynamo_compiling
 from tensorcast._base.torch_private import (
     TORCH_MARKS,
     admit_to_graphs,
+    base_of,
     call_plainly,
+    compiled_only_inline,
     never_compiled,
     subclasses_off,
     use_count,
@@ -30,8 +32,8 @@ from tensorcast._base.torch_private import (
 from ._batch.objects import cached_names, slots_of
 from ._batch.subclasses import COORDINATES, alias, decorates, metadata_of
 from ._batch.walk import Rule, Walk
-from ._samples.following import JOINING, followed, of_joined, written
-from ._samples.per_sample import SAMPLES, Explaining, Metadata
+from ._samples.following import beside_a_batch, followed, joins, of_joined, written
+from ._samples.per_sample import SAMPLES, Explaining, Metadata, reasons, without
 from ._samples.traced import inherit
 from .errors import TensorcastError
 
@@ -75,8 +77,12 @@ class TypedTensor(Tensor, Explaining):
             raise TensorcastError(f"a TypedTensor cannot have slots. Remove {cls.__name__}'s.")
         cls._unshared = TypedTensor._unshared | cached_names(cast(Any, cls))
         cls._special = cls._unshared | {SAMPLES}
+        owner = next(base for base in cls.__mro__ if "__torch_function__" in vars(base))
+        if not issubclass(owner, TypedTensor):
+            cast(Any, cls).__torch_function__ = classmethod(_around(cls))
 
     @classmethod
+    @compiled_only_inline  # A graph of its own would be used again for another `func`
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():  # It cannot trace an assignment to `__class__`
             return _traced(cls, func, types, args, kwargs or {})
@@ -86,7 +92,8 @@ class TypedTensor(Tensor, Explaining):
             count = getrefcount(result := call_plainly(func, types, args))
         if type(result) is not Tensor:
             if result is None or type(result) is cls:
-                if kwargs or (args and type(first := args[0]) is cls and SAMPLES in first.__dict__):
+                is_batch = args and type(first := args[0]) is cls and SAMPLES in first.__dict__
+                if kwargs or is_batch or func in _COPYING:
                     _note_writing(result, cls, func, args, kwargs)
                 return result
             if type(result) is _SIZE or not isinstance(result, (tuple, list)) or not result:
@@ -103,7 +110,10 @@ class TypedTensor(Tensor, Explaining):
             own = first.__dict__
             if not own:
                 return result
-            if cls._special.isdisjoint(own):
+            last = args[-1]
+            if cls._special.isdisjoint(own) and (
+                type(last) is not cls or SAMPLES not in last.__dict__
+            ):
                 result.__dict__ = own.copy()
                 return result
         (result.__dict__,) = _metadata(cls, func, args, kwargs, [result])
@@ -134,6 +144,7 @@ def _unheld() -> int:
 
 
 _UNHELD, _SIZE = _unheld(), torch.Size
+_COPYING = {Tensor.__setitem__, Tensor.copy_}
 _ASK_CPP = torch.__version__ < "2.11"  # Before that, `getrefcount` may miss a holder in C++
 
 # %% ../nbs/api/08_typed.ipynb #738e9b4f
@@ -153,18 +164,18 @@ def _inherited(operand: Any) -> Metadata:
     return {name: value for name, value in own.items() if name not in unshared}
 
 # %% ../nbs/api/08_typed.ipynb #1da07dda
-def _of_joined(cls: Any, func: Any, args: Any, kwargs: Any, result: Tensor) -> Metadata:
+def _of_joined(cls: Any, func: Any, args: Any, kwargs: Any, result: Tensor) -> Metadata | None:
     tensors = args[0] if args else kwargs["tensors"]
     dicts = [each.__dict__ for each in tensors if isinstance(each, cls)]
     with suppress(RuntimeError, ValueError):  # They hold arrays
         if dicts and cls._special.isdisjoint(dicts[0]) and dicts.count(dicts[0]) == len(dicts):
-            return dict(dicts[0])
+            return cast(Metadata, dicts[0])
     parts = [
         _inherited(each) if isinstance(each, TypedTensor) and issubclass(cls, type(each)) else None
         for each in tensors
     ]
     with subclasses_off():
-        return of_joined(func, args, kwargs or {}, parts, result) if any(parts) else {}
+        return of_joined(func, args, kwargs or {}, parts, result) if dicts else None
 
 # %% ../nbs/api/08_typed.ipynb #c931f46c
 def _typed_operands(args: Any, kwargs: Any) -> list[Tensor]:
@@ -175,16 +186,22 @@ def _metadata(
     cls: Any, func: Any, args: Any, kwargs: Any, results: Sequence[Tensor]
 ) -> list[Metadata]:
     "For each result, that of the first operand of class `cls`."
-    if func in JOINING:
-        return [_of_joined(cls, func, args, kwargs, results[0])]
-    for source in _operands(args, kwargs):
+    if results and joins(args, kwargs):
+        metadata = _of_joined(cls, func, args, kwargs, results[0])
+        if metadata is not None:
+            return [metadata.copy() for _ in results]
+    operands = _operands(args, kwargs)
+    for source in operands:
         if type(source) is cls:
             metadata = _inherited(source)
             if SAMPLES not in metadata:
+                for other in operands if metadata else ():
+                    if type(other) is cls and SAMPLES in other.__dict__:
+                        metadata = beside_a_batch(func, metadata, other.__dict__)
                 return [metadata] if len(results) == 1 else [metadata.copy() for _ in results]
             with subclasses_off():
-                operands = _typed_operands(args, kwargs)
-                return followed(func, args, kwargs or {}, source, metadata, operands, results)
+                typed = _typed_operands(args, kwargs)
+                return followed(func, args, kwargs or {}, source, metadata, typed, results)
     return [{} for _ in results]
 
 # %% ../nbs/api/08_typed.ipynb #df7b38a5
@@ -192,11 +209,45 @@ def _note_writing(result: Any, cls: Any, func: Any, args: Any, kwargs: Any) -> N
     "After an op that may have worked in place. A worker's `default_collate` stacks into `out`."
     if kwargs and result is not None and kwargs.get("out") is result:
         inputs = {name: value for name, value in kwargs.items() if name != "out"}
-        if func in JOINING or any(SAMPLES in vars(each) for each in _typed_operands(args, kwargs)):
+        if joins(args, kwargs) or any(
+            SAMPLES in vars(each) for each in _typed_operands(args, kwargs)
+        ):
             (result.__dict__,) = _metadata(cls, func, args, inputs, [result])
-    elif args and type(target := args[0]) is cls and SAMPLES in vars(target):
-        with subclasses_off():
-            target.__dict__ = written(func, args, vars(target), _typed_operands(args, kwargs))
+    elif args and type(target := args[0]) is cls:
+        typed = _typed_operands(args, kwargs)
+        if SAMPLES in vars(target) or (func in _COPYING and len(typed) > 1):
+            with subclasses_off():
+                before = vars(target)
+                target.__dict__ = written(func, args, before, typed)
+                gone = {name: why for name, why in reasons(vars(target)).items() if name in before}
+                base = base_of(target) if gone else None
+            for name, reason in gone.items():
+                if isinstance(base, TypedTensor) and name in vars(base):
+                    base.__dict__ = without(vars(base), reason, [name])
+
+# %% ../nbs/api/08_typed.ipynb #f0a92f0e
+def _around(child: Any) -> Callable[..., Any]:
+    "For a class with an earlier base such as fastai's, which gives results the first's metadata."
+    theirs = child.__torch_function__.__func__
+
+    @compiled_only_inline
+    def torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = theirs(cls, func, types, args, kwargs)
+        if (
+            is_dynamo_compiling()
+            or func in _GETTERS
+            or not (type(result) is cls or isinstance(result, (tuple, list)))
+        ):
+            return result
+        typed = _typed_operands(args, {})
+        if joins(args, kwargs) or any(SAMPLES in vars(each) for each in typed):
+            entries = [result] if type(result) is cls else result
+            new = [x for x in entries if type(x) is cls and not any(x is each for each in typed)]
+            for entry, metadata in zip(new, _metadata(cls, func, args, kwargs, new), strict=True):
+                entry.__dict__ = metadata
+        return result
+
+    return torch_function
 
 # %% ../nbs/api/08_typed.ipynb #9c20a744
 _GETTERS = torch.overrides.get_default_nowrap_functions()  # `.grad` and `._base`
@@ -265,7 +316,6 @@ def _traced(cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     with subclasses_off():
         name = while_tracing(_method_name, func)
         result = getattr(args[0], name)(*args[1:], **kwargs) if name else func(*args, **kwargs)
-        while_tracing(bool, args)  # That gives their classes back, after an op in place
         if func in torch.overrides.get_default_nowrap_functions():
             return result
         if isinstance(result, Tensor):

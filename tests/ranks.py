@@ -318,6 +318,8 @@ def unsharded_loaders(rank):
     accelerator, plain = Accelerator(cpu=True), DataLoader(torch.arange(11), 2)
     for wrapped in (plain, DataLoader(X, 2, shuffle=True), DataLoader(X, None)):
         with pytest.warns(UserWarning, match="every rank gets the whole"):
+            iter(DeviceLoader(wrapped, "cpu"))
+        with pytest.raises(TensorcastError, match="prepare_loader"):
             iter(accelerator.prepare(DeviceLoader(wrapped, "cpu")))
     with warnings.catch_warnings(action="error"):
         iter(DeviceLoader(loader(), "cpu"))

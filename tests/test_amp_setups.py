@@ -150,7 +150,7 @@ def test_timms_schedulers_count_updates_and_resume():
 
 
 def test_a_scheduler_that_counts_epochs_advances_at_each_ones_end():
-    from timm.scheduler import StepLRScheduler
+    from timm.scheduler import PlateauLRScheduler, StepLRScheduler
 
     model = nn.Linear(1, 1)
     optimizer = SGD(model.parameters(), 0.4)
@@ -160,6 +160,10 @@ def test_a_scheduler_that_counts_epochs_advances_at_each_ones_end():
         rates += stepper.lrs
         stepper.step(model(torch.ones(1)).sum())
     assert rates == [0.4, 0.4, 0.2, 0.2, 0.1]
+    options["scheduler"] = PlateauLRScheduler(optimizer, 0.5, patience_t=0, mode="min")
+    stepper = AmpStepper(model, optimizer, "fp32", **options)
+    stepper.step_scheduler(1.0), stepper.step_scheduler(2.0)
+    assert stepper.lrs == [0.05]
     options["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     with pytest.raises(TensorcastError, match="is for timm's"):
         AmpStepper(model, optimizer, "fp32", **options)

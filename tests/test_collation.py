@@ -36,6 +36,7 @@ LEAVES = st.sampled_from(
         str,
         lambda i: bytes(i),
         lambda i: i % 2 == 0,
+        lambda i: i + 0.5 if i else 0,
         lambda i: Level.high,
         np.float32,
         lambda i: np.full((2, 1), i, np.int16),

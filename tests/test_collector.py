@@ -456,3 +456,12 @@ def test_a_perplexity_over_tokens_equals_that_of_one_large_batch():
 def test_a_wrong_weight_is_refused_at_once(weights, mean, message):
     with pytest.raises(TensorcastError, match=message):
         filled(*[(1.0, {"size": 1, "weight": each}) for each in weights], mean=mean)
+
+
+def test_a_mean_alone_needs_no_order_and_a_vector_does_not_tell_its_own_size():
+    collector = Collector(loader := DataLoader(torch.arange(5.0), 2, shuffle=True), mean="loss")
+    for batch in loader:
+        collector.add({"loss": batch.mean()})
+    assert collector.result()["loss"] == 2
+    with pytest.raises(TensorcastError, match="Give `add` the `size`"):
+        Collector(mean="loss").add({"loss": torch.ones(2)})  # One for each replica, perhaps

@@ -185,6 +185,15 @@ def test_what_is_refused():
     with pytest.raises(TensorcastError, match="count_samples"):
         trainer.validate(Doubtful(), batches, verbose=False)
 
+    class Sums(TransferMixin, lightning.LightningModule):
+        def validation_step(self, batch):
+            self.log("total", 1.0, reduce_fx="sum")
+
+        def on_validation_epoch_end(self):
+            self.log("end", 2.0)
+
+    assert trainer.validate(Sums(), batches, verbose=False) == [{"total": 1, "end": 2}]
+
     class Own(lightning.pytorch.plugins.HalfPrecision):
         pass
 

@@ -8,6 +8,7 @@ import pickle
 import queue
 import random
 import re
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -556,3 +557,24 @@ def test_a_stream_of_images_is_tried_with_the_line(monkeypatch):
     monkeypatch.setattr("tensorcast.loader_diagnosis._gain", lambda *runs: 2)
     report = diagnose_loader(DataLoader(Streamed(), 4), seconds=4)
     assert "grows with the stream" in finding(report, "cache").message
+
+
+@pytest.mark.slow
+def test_a_trial_is_not_forked_on_macos(monkeypatch):
+    from tensorcast import Collector
+    from tensorcast._loading import spawning
+
+    class OnMacos:
+        platform = "darwin"
+
+        def __getattr__(self, name):
+            return getattr(sys, name)
+
+    monkeypatch.setattr(spawning, "sys", OnMacos())
+    monkeypatch.setattr(os, "fork", lambda: pytest.fail("it forked"))
+    loader = DataLoader(range(64), 8, collate_fn=lambda rows: torch.tensor(rows))
+    assert "batch" in str(diagnose_loader(loader, seconds=1))
+    collector = Collector(loader)
+    for batch in loader:
+        collector.add(batch)
+    assert collector.result().tolist() == [*range(64)]

@@ -83,7 +83,7 @@ def test_a_mask_in_a_tuple_is_known_by_its_values():
         ("labels", 3, {"input_ids": 0, "labels": 0}, 0),
         ("labels", 3, 0, -100),
         ("labels", 3, -1, -1),
-        ("soft_labels", 0.5, 0, 0),
+        ("labels", 0.5, 0, 0),
         ("mask", 4, 255, 255),
         ("loss_mask", 1, 0, 0),
         ("attention_mask", 1, {"*": 0, "attention_mask": 2}, 2),

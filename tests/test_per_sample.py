@@ -65,6 +65,7 @@ FOLLOWED = {
     "torch.stack([x, x], dim=1)": [0, 1, 2, 3],
     "torch.cat([x[2:], x[:1], x[1][None]])": [2, 3, 0, 1],
     "torch.vstack([x[3:], x[:1]])": [3, 0],
+    "nn.utils.rnn.pad_sequence([x[2], x[0]], batch_first=True)": [2, 0],
     "torch.stack([*x][::-1])": [3, 2, 1, 0],
     "copy.deepcopy(x)[2:]": [2, 3],
     "Scan(x)[2:]": [2, 3],
@@ -101,6 +102,13 @@ MIXING = [
     "x[:1].expand(4, 4, 4) + x[:1]",
     "x[:1] + torch.zeros(4, 4, 4)",
     "x + x.flip(0)",
+    "-x[0] + x",
+    "torch.hstack([*x])",
+    "nn.utils.rnn.pad_sequence([*x])",
+    "x.transpose(torch.tensor(0), 1)",
+    "(x[0].copy_(x[2]), x)[1]",
+    "(y := x[0].new_zeros(2, 4, 4), y.__setitem__(1, x[1]))[0]",
+    "(y := x[0].new_zeros(2, 4, 4), y[1, :2].copy_(x[1, :2]))[0]",
     "x + x[:, 0, 0]",
     "x.__setitem__(slice(None), x[:, 0, 0]) or x",
     "x + x[[1, 0, 2, 3]]",
@@ -296,3 +304,74 @@ def test_one_whole_graph_serves_batches_with_other_file_names(dynamic):
         assert (type(result), result.unit, hasattr(result, "path")) == (Scan, unit, False)
         counts.append(counter.frame_count)
     assert len(set(counts)) == 1
+
+
+def mixes_in_place(x):
+    y = x * 1
+    y += x.flip(0)
+    return y
+
+
+def assigns(x):
+    y = x * 1
+    y[:, 0] = 5
+    return y
+
+
+def residual(x):
+    y = x * 1
+    y += x @ torch.ones(4, 4)
+    return y
+
+
+IN_ONE_GRAPH = [
+    mixes_in_place,
+    assigns,
+    residual,
+    lambda x: torch.cat([x, x * 2], 1),
+    lambda x: x[:, torch.tensor([0, 1])],
+    lambda x: x - x.mean(0),
+]
+WITH_A_BREAK = [
+    lambda x: [row * row.number for row in x * 1][2],
+    lambda x: x[torch.tensor([2, 0])].sin().cos(),
+    lambda x: -x[0] + x,
+]
+
+
+@pytest.mark.parametrize("function", IN_ONE_GRAPH + WITH_A_BREAK)
+def test_compiled_code_gives_what_eager_code_gives(function):
+    def seen(result):
+        return type(result), result.unit, getattr(result, "number", None), result.tolist()
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=function in IN_ONE_GRAPH)
+    for start in (0, 4, 1):
+        batch = torch.stack(scans(start=start))
+        assert seen(compiled(batch)) == seen(function(batch))
+
+
+def test_an_index_inside_vmap():
+    batch = batch_copy()
+    assert torch.vmap(lambda index: batch[index])(torch.tensor([2, 0]))[0].max() == 2
+
+
+def test_with_fastais_class_as_an_earlier_base():
+    from fastai.data.load import fa_collate
+    from fastai.torch_core import TensorImage
+
+    class Both(TensorImage, tc.TypedTensor):
+        pass
+
+    items = [Both(torch.full((2,), float(n)), number=n) for n in range(3)]
+    in_a_worker = next(
+        iter(
+            DataLoader(
+                items, 3, num_workers=1, collate_fn=lambda x: [y.number for y in default_collate(x)]
+            )
+        )
+    )
+    assert in_a_worker == [0, 1, 2]
+    for batch in (torch.stack(items), fa_collate(items), tc.collate(items)):
+        assert [row.number for row in batch * 2] == [0, 1, 2]
+        assert (batch[2].number, hasattr(batch.flip(0), "number")) == (2, False)

@@ -33,7 +33,7 @@ FOREIGN = {
     "fastai": "_DataLoader__idxs _device _get_sz _tensor_cls",
     "accelerate": "_is_accelerate_prepared _drop_last",
     "lightning": "_accelerator_connector _active_loop _combined_loader _dataloader "
-    "_data_connector _prepare_dataloader _num_iter_calls",
+    "_current_fx_name _data_connector _prepare_dataloader _num_iter_calls",
     "transformers": "_eval_dataloaders",
     "optimizers": "_original_forward _strategy",
     "checkpoints": "_ddp _unit _weight",

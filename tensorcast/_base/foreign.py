@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['COORDINATE_TENSOR', 'ANNOTATION', 'PICTURE', 'META_TENSOR', 'TRANSFER_MIXIN', 'TYPED_TENSOR', 'MODEL_OUTPUT',
-           'RECOMPUTING', 'LEARNER', 'FSDP', 'FSDP2', 'PREPARED_BY_ACCELERATE', 'PREPARED_BY_FABRIC', 'FULL_PRECISION',
-           'DATA_HOOKS', 'SPAWNING_LAUNCHER', 'TABLE', 'ARROW_DATASET', 'ALBUMENTATIONS_STEP', 'ALBUMENTATIONS_FIXED',
-           'NUMPY_GENERATOR', 'package_of', 'lineage', 'Foreign', 'is_array', 'is_image', 'is_sharded']
+           'RECOMPUTING', 'TIMM_PLATEAU', 'LEARNER', 'FSDP', 'FSDP2', 'PREPARED_BY_ACCELERATE', 'PREPARED_BY_FABRIC',
+           'FULL_PRECISION', 'DATA_HOOKS', 'SPAWNING_LAUNCHER', 'TABLE', 'ARROW_DATASET', 'ALBUMENTATIONS_STEP',
+           'ALBUMENTATIONS_FIXED', 'NUMPY_GENERATOR', 'package_of', 'lineage', 'Foreign', 'is_array', 'is_image',
+           'is_sharded']
 
 # %% ../../nbs/internals/base/01_foreign.ipynb #3422e15e
 import sys
@@ -55,6 +56,7 @@ TRANSFER_MIXIN = Foreign("tensorcast.TransferMixin")
 TYPED_TENSOR = Foreign("tensorcast.TypedTensor")
 MODEL_OUTPUT = Foreign("transformers.ModelOutput")
 RECOMPUTING = Foreign("torchvision.MultiScaleRoIAlign torchvision.AnchorGenerator")
+TIMM_PLATEAU = Foreign("timm.PlateauLRScheduler")
 LEARNER = Foreign("fastai.Learner")
 FSDP, FSDP2 = Foreign("torch.FullyShardedDataParallel"), Foreign("torch.FSDPModule")
 PREPARED_BY_ACCELERATE = Foreign("accelerate.AcceleratedOptimizer accelerate.AcceleratedScheduler")

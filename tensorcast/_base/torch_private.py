@@ -9,8 +9,8 @@ __all__ = ['Function', 'subclasses_off', 'call_plainly', 'as_subclass', 'use_cou
            'watch_iterator', 'starting_workers', 'between_epochs', 'collating_for', 'has_lost_a_worker', 'stop_workers',
            'worker_error', 'stack_first_with', 'forward_hooks', 'operator_calling', 'has_collate_rule',
            'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs', 'Traced',
-           'while_tracing', 'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica', 'is_derived',
-           'versions_of', 'is_joining']
+           'while_tracing', 'base_of', 'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica',
+           'is_derived', 'versions_of', 'is_joining']
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ea5e1a67
 import importlib
@@ -22,7 +22,6 @@ from functools import cache, partial, wraps
 from operator import attrgetter
 from types import CodeType
 from typing import Any, NoReturn, TypeVar, cast
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -293,10 +292,35 @@ def compiled_only_inline(function: Function) -> Function:
     @wraps(function)
     def only_outside_graphs(*args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            refuse("`cast_forward` under torch.compile", cause)
+            refuse("`cast_forward` or a TypedTensor under torch.compile", cause)
         return function(*args)
 
     return cast(Function, only_outside_graphs)
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #6b93c587
+@cache
+def _mend_tracker() -> set[type]:
+    "For the classes in this set, an op in place keeps the class, and a loop over rows asks it."
+    tracker = importlib.import_module(
+        "torch._dynamo.variables.torch_function"
+    ).TensorWithTFOverrideVariable
+    classes: set[type] = set()
+    stock_unpack = tracker.unpack_var_sequence
+    stock_synchronize: Any = getattr(tracker, "synchronize_attributes", None)
+
+    def unpack(self: Any, translator: Any, *rest: Any, **options: Any) -> Any:
+        if self.class_type not in classes:
+            return stock_unpack(self, translator, *rest, **options)
+        return [*self.call_method(translator, "unbind", [], {}).items]
+
+    def synchronize(self: Any, *rest: Any, **options: Any) -> None:
+        cls = self.class_type
+        stock_synchronize(self, *rest, **options)
+        self.class_type = cls if cls in classes else self.class_type
+
+    tracker.unpack_var_sequence = unpack
+    tracker.synchronize_attributes = synchronize
+    return classes
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #231e652f
 @constant_when_compiled
@@ -306,6 +330,7 @@ def admit_to_graphs(cls: type) -> bool:
     wrappers = vars(importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers"))
     if cls not in wrappers.get("HANDLED_TYPES", [cls]):  # torch 2.8 accepts any
         wrappers["HANDLED_TYPES"] += (cls,)
+    _mend_tracker().add(cls)
     if hasattr(
         Tensor.as_subclass, "__code__"
     ):  # fastai's. A graph of its own would call it for ever
@@ -313,17 +338,13 @@ def admit_to_graphs(cls: type) -> bool:
     return True
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #2f898e93
-# An op in place makes the compiler forget a tensor's class, until its next `Traced`.
-_CLASSES: WeakKeyDictionary[Any, type] = WeakKeyDictionary()
-
-
 class Traced:
     "A tensor that is being traced."
 
     def __init__(self, translator: Any, tracker: Any) -> None:
         self.translator = translator
         self.tracker = tracker
-        self.cls = tracker.class_type = _CLASSES.setdefault(tracker, tracker.python_type())
+        self.cls = tracker.python_type()
         self.fake = tracker.as_proxy().node.meta["example_value"]
 
     def _guarded_dict(self, source: Any) -> dict[str, Any]:
@@ -375,6 +396,11 @@ class Traced:
             self.tracker, name, other._attributes()[name]
         )
 
+    def delete(self, name: str) -> None:
+        from torch._dynamo.variables import DeletedVariable
+
+        self.translator.output.side_effects.store_attr(self.tracker, name, DeletedVariable())
+
     def set(self, name: str, value: dict[str, str]) -> None:
         from torch._dynamo.variables import VariableTracker
 
@@ -418,6 +444,10 @@ def while_tracing(*call: Any) -> Any:
     outcome = None
     comptime(_call_at_compile_time)  # It reads `call`, and sets `outcome`
     return outcome
+
+# %% ../../nbs/internals/base/00_torch_private.ipynb #2f26d4f4
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #7102fb8f
 def uncompiled(model: nn.Module) -> nn.Module:

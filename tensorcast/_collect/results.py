@@ -192,7 +192,8 @@ def joined(
     if picks is None and any(by_rank):
         sizes = iter(guess.size or ())
         picks = _by_turns([[*islice(sizes, len(own))] for own in by_rank], orders)
-        if picks is None and any(order.is_needed for order in orders):
+        matters = len(orders) > 1 or guess.layout.has_samples
+        if picks is None and matters and any(order.is_needed for order in orders):
             raise unknown_order(orders)
     if picks == list(range(sum(guess.size or ()))):
         picks = None

@@ -92,9 +92,10 @@ class Guesser(candidates.CandidateFinder):
     def question(self, here: Candidates) -> str:
         each = show_size(*here.as_fields or ()) or "any number of"
         samples, fields = self.remedy(here.path, "samples"), self.remedy(here.path, "fields")
+        naming = f"{samples} or {fields} to say which, or " if samples else ""
         return (
             f"this sequence could be {show_size(here.lengths)} samples, or fields of {each} "
-            f"samples each. Pass {samples} or {fields} to say which, or {self.ask}."
+            f"samples each. Pass {naming}{self.ask}."
         )
 
     def doubt(self, here: Candidates, about_size: bool, stated: bool) -> None:

@@ -89,7 +89,7 @@ class Joiner:
         columns = zip(old, *rows, strict=True)
         for key, inner, column in zip(keys, layouts, columns, strict=True):
             below = None if place is None else place.child(key, column[0])
-            own = fill_for(key, keys, below, self.pad, fill)
+            own = fill_for(key, keys, column, below, self.pad, fill)
             children.append(call_at(extend((), key), self.visit, inner, list(column), below, own))
             if isinstance(inner, Rows) and not inner.dim:
                 check_padding(key, column, children[-1], below, own.at(below, self.pad))

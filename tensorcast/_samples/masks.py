@@ -21,9 +21,21 @@ def _is_named(place: Place | None) -> bool:
         m.argument == "pad" and m.pattern != "*" for m in place.matches
     )
 
+# %% ../../nbs/internals/samples/29_masks.ipynb #d00901ca
+def _are_token_ids(parts: Sequence[Any]) -> bool:
+    first = next((x for x in parts if hasattr(x, "dtype") or (isinstance(x, list) and x)), None)
+    if isinstance(first, list):
+        return _are_token_ids(first) or type(first[0]) is int
+    return str(getattr(first, "dtype", "")).removeprefix("torch.").startswith("int")
+
 # %% ../../nbs/internals/samples/29_masks.ipynb #e6456583
 def fill_for(
-    key: Any, keys: Collection[Any], place: Place | None, patterns: Patterns, outer: Fill
+    key: Any,
+    keys: Collection[Any],
+    parts: Sequence[Any],
+    place: Place | None,
+    patterns: Patterns,
+    outer: Fill,
 ) -> Fill:
     "The padding that the field `key` inherits, where its container's is `outer`."
     is_mask = type(key) is str and key.endswith("attention_mask")
@@ -31,7 +43,11 @@ def fill_for(
         return outer._replace(value=0)
     if type(key) is str and key == "labels" and "input_ids" in keys and not _is_named(place):
         value = outer.at(place, patterns).value
-        return outer if value is None or value < 0 else outer._replace(value=-100)
+        return (
+            outer
+            if value is None or value < 0 or not _are_token_ids(parts)
+            else outer._replace(value=-100)
+        )
     return outer
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #6001d3a5

@@ -12,8 +12,9 @@ from typing import Any
 from .._base.torch_private import Traced
 from tensorcast._samples.following import (
     ALL,
-    JOINING,
     is_in_place,
+    joins,
+    joins_side_by_side,
     mixing,
     name_of,
     rows_of,
@@ -40,34 +41,51 @@ def _fakes(value: Any) -> Any:
 def _marks(tensor: Traced) -> list[str]:
     return tensor.keys_of(SAMPLES) if SAMPLES in tensor.names() else []
 
+# %% ../../nbs/internals/samples/40_traced.ipynb #be7b40d9
+def _picks_by_a_tensor(bare: str, args: Any) -> bool:
+    if bare != "getitem":
+        return bare in ("index_select", "select", "narrow") and any(_tensors(args[1:]))
+    head, *rest = (args[1] or [None]) if isinstance(args[1], tuple) else [args[1]]
+    return any(_tensors(rest if head is ... else head))
+
 # %% ../../nbs/internals/samples/40_traced.ipynb #2260f314
 def _rows(
-    name: str,
+    func: Any,
     args: Any,
     kwargs: Any,
     typed: list[Traced],
     source: Traced,
-    own: list[str],
+    own: set[str],
     results: Any,
 ) -> list[Any]:
     "As `rows_of` gives them. An index stands for any choice that needs the values."
+    name = name_of(func)
     bare = name.strip("_")
+    others = [each for each in typed if not own.isdisjoint([*each.names(), *_marks(each)])]
+    are_alike = all(
+        source.has_the_values_of(each, own) and each.fake.ndim == source.fake.ndim
+        for each in others
+    )
+    if joins(args, kwargs):
+        is_kept = are_alike and all(
+            joins_side_by_side(func, args, kwargs, x.fake.ndim) for x in results
+        )
+        return [ALL if is_kept else 0] * max(len(results), 1)
     if works_by_element(bare):
-        others = [each for each in typed if not {*own}.isdisjoint([*each.names(), *_marks(each)])]
-        if not is_in_place(name) and any(
-            {*own}.isdisjoint(each.names()) and {*own} <= {*_marks(each)} for each in others
-        ):
-            return [None] * len(results)
-        if not all(
-            source.has_the_values_of(each, own) and each.fake.ndim == source.fake.ndim
-            for each in others
-        ):
+        if any(own.isdisjoint(each.names()) and own <= {*_marks(each)} for each in others):
+            return [None] * max(len(results), 1)
+        if not are_alike:
             return [0]
-    elif is_in_place(name) or (
-        bare in ("getitem", "index_select", "select", "narrow") and any(_tensors(args[1:]))
-    ):
+    elif name == "__setitem__":
+        return [ALL if len(others) == 1 else 0]
+    elif is_in_place(name) or _picks_by_a_tensor(bare, args):
         return [0]
-    return rows_of(bare, _fakes(args), kwargs, source.fake, _fakes(results)) if results else []
+    return rows_of(bare, _fakes(args), kwargs, source.fake, _fakes(results)) if results else [ALL]
+
+# %% ../../nbs/internals/samples/40_traced.ipynb #616add26
+def _lose(result: Traced, source: Traced, own: set[str], func: Any) -> None:
+    explain_absence(own)
+    result.set(SAMPLES, dict.fromkeys([*_marks(source), *sorted(own)], mixing(name_of(func))))
 
 # %% ../../nbs/internals/samples/40_traced.ipynb #7035a7df
 def inherit(cls: Any, func: Any, args: Any, kwargs: Any, results: Any) -> bool:
@@ -77,24 +95,29 @@ def inherit(cls: Any, func: Any, args: Any, kwargs: Any, results: Any) -> bool:
     if source is None:
         return True
     names = [name for name in source.names() if name not in cls._unshared]
-    own = [name for name in _marks(source) if name in names]
-    if func in JOINING:
-        kin = [each for each in typed if issubclass(cls, each.cls)]
-        every = {name for each in kin for name in each.names()} - cls._special
-        if own or not all(source.has_the_values_of(each, every) for each in kin):
+    own = {name for name in _marks(source) if name in names}
+    kin = [each for each in typed if issubclass(cls, each.cls)]
+    if joins(args, kwargs) or name_of(func) in ("__setitem__", "copy_"):
+        shared = {name for each in kin for name in each.names()} - cls._special - own
+        if not all(source.has_the_values_of(each, shared) for each in kin):
             return False
-    rows = (
-        _rows(name_of(func), args, kwargs, typed, source, own, results)
-        if own
-        else [ALL] * len(results)
-    )
+    rows: list[Any] = [ALL] * max(len(results), 1)
+    if own:
+        rows = _rows(func, args, kwargs, typed, source, own, results)
+    elif SAMPLES not in names and (
+        own := {name for each in kin for name in _marks(each) if name in names}
+    ):
+        rows = [None] * len(rows)
     if any(each not in (ALL, None) for each in rows):
         return False
-    for result, kept in zip(results, rows, strict=True):
+    if rows == [None] and is_in_place(name_of(func)) and args[0] is source:
+        for name in own:
+            source.delete(name)
+        _lose(source, source, own, func)
+    for result, kept in zip(results, rows, strict=False):
         for name in names:
             if kept or name not in own:
                 result.take(name, source)
         if not kept:
-            explain_absence(own)
-            result.set(SAMPLES, dict.fromkeys(_marks(source), mixing(name_of(func))))
+            _lose(result, source, own, func)
     return True
