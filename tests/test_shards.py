@@ -303,7 +303,7 @@ def test_sequences_side_by_side_are_fields_at_every_size(n, sequence, shapes):
     batch = sequence(t(n, *map(int, shape.split(","))) for shape in shapes.split())
     if sequence is list and (n == 3 or (n in (1, 4) and len({x.shape for x in batch}) > 1)):
         with pytest.raises(TensorcastError, match="fields="):  # As a list of images looks
-            batch_size(batch)
+            split(batch, 2)
         return
     with warnings.catch_warnings(action="error"):
         assert batch_size(batch) == n

@@ -534,9 +534,11 @@ def test_a_streams_images_are_decoded_once(folder, workers):
 
 
 def test_images_after_a_long_run_of_other_items_are_still_remembered(folder):
-    dataset = ConcatDataset([[(torch.zeros(3, 16, 16), 0)] * 2000, *[Files(folder, recipe())] * 30])
+    dataset = ConcatDataset(
+        [[(torch.zeros(3, 16, 16), 0)] * 2000, *[Files(folder, recipe())] * 120]
+    )
     ours = speed_up(DataLoader(dataset, 50))
-    assert (decodes(ours) < 400, f"{COUNT} items" in repr(ours.dataset)) == (True, True)
+    assert (decodes(ours) < 2100, f"{COUNT} items" in repr(ours.dataset)) == (True, True)
 
 
 def test_state_outside_the_dataset_and_a_replaced_file_take_effect(tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ FOREIGN = {
     "_tensordict _encodings _quantized_keys",
     "loaders": "_snapshot _worker_snapshots",
     "samplers": "_batch_sampler",
-    "fastai": "_DataLoader__idxs _device _get_sz _tensor_cls",
+    "fastai": "_cache _pending _resolved _resolver _DataLoader__idxs _device _get_sz _tensor_cls",
     "accelerate": "_is_accelerate_prepared _drop_last",
     "lightning": "_accelerator_connector _active_loop _combined_loader _dataloader "
     "_current_fx_name _data_connector _prepare_dataloader _num_iter_calls",
@@ -39,10 +39,12 @@ FOREIGN = {
     "checkpoints": "_ddp _unit _weight",
     "summary": "_format",
     "randomness": "_bit_generator _inst _rand",
-    "digests": "_getvalue _SimpleCData _abc_impl",
+    "pillow": "_MAPMODES _close_exclusive_fp_after_loading _decoder _exclusive_fp _tile_size",
+    "moves": "_log_ratio",
+    "draws": "_apply_transform",
     "encoding": "_applied_operations _decoder _exif _fp",
     "locks": "_at_fork_reinit",
-    "resizing": "_new",
+    "deferring": "_new _readonly",
     "spawning": "_extra_reducers _forkserver _preload_modules",
     "trials": "_forkserver",
 }

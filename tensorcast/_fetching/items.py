@@ -161,13 +161,16 @@ class WholeItems:
         self, fetch: Fetch, index: Any, item: Any, make: Callable[[Sequence[Any]], Any]
     ) -> Any:
         "A fresh item. If it differs from the kept one, the store starts again."
+        is_again = self.notes.read("restarted")  # Two workers may find one difference at once
         (fresh,) = make([index])
         fetch.end_item(instead={})
         if _is_failure(fresh) or same_item(item, fresh):
             self.notes.leave("checked", "a hit")
-        elif fetch.store.get(self._key(index)):  # Otherwise another process has just found the same
+        else:
             fetch.clear_store()
-            if not self.notes.warn("differs", _DIFFERS.format(index, "so the cache starts again")):
+            self.notes.leave("restarted", "once")
+            self.notes.warn("differs", _DIFFERS.format(index, "so the cache starts again"))
+            if is_again:
                 self._stop(_DIFFERS.format(index, "for the second time, so no more items are kept"))
         return fresh
 
