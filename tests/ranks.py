@@ -151,9 +151,8 @@ def mistakes(rank):
         AmpStepper(ddp, optimizer, "bf16", half_weights=True)
     with pytest.raises(TensorcastError, match="inside"):
         AmpStepper(ddp, optimizer, "bf16").step(ddp.module(X).sum())
-    with warnings.catch_warnings(record=True, action="always") as seen:
+    with pytest.raises(TensorcastError, match="attach"):
         AmpStepper(ddp.module, optimizer, "bf16", half_weights=True).step(ddp.module(X).sum())
-    assert ["attach" in str(w.message) for w in seen] == [True]
 
 
 def fsdp(rank):

@@ -578,3 +578,46 @@ def test_a_trial_is_not_forked_on_macos(monkeypatch):
     for batch in loader:
         collector.add(batch)
     assert collector.result().tolist() == [*range(64)]
+
+
+@pytest.fixture
+def unforked(monkeypatch):
+    "Trials run in this process, where a debugger or a measure of coverage can follow them."
+
+    def run(trial, seconds, grace=0):
+        *_, last = trial()
+        return last
+
+    monkeypatch.setattr("tensorcast.loader_diagnosis.in_child", run)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unforked")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_the_trials_find_in_a_folder_of_images(workers, tmp_path):
+    from torchvision.datasets import ImageFolder
+
+    steps = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
+    dataset = ImageFolder(write_folder(tmp_path, 16, (1200, 900)), steps)
+    report = diagnose_loader(DataLoader(dataset, 4, num_workers=workers), seconds=3)
+    assert {"RandomResizedCrop", "ToTensor"} < {name for name, *_ in report.steps}
+    assert "cache" in [*report.gains, *report.untried]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unforked")
+def test_what_the_trials_find_in_fastais_loader(tmp_path):
+    from fastai.vision.all import ImageDataLoaders, Resize
+
+    folder = write_folder(tmp_path, 20, (1200, 900))
+    options = {"valid_pct": 0.2, "bs": 4, "num_workers": 0, "item_tfms": Resize(16)}
+    report = diagnose_loader(ImageDataLoaders.from_folder(folder, **options).train, seconds=3)
+    assert "Resize" in {name for name, *_ in report.steps}
+    assert "batch transforms" in report.parts
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unforked")
+def test_what_the_trials_find_in_work_of_the_datasets_own():
+    report = diagnose_loader(DeviceLoader(DataLoader(Sleepy(0.01, 32), 4), "cpu"), seconds=3)
+    assert "version" in [*report.gains, *report.untried]

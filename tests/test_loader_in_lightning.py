@@ -174,7 +174,9 @@ def check_sharding(rank):
     batched = DataLoader(data, batch_sampler=BatchSampler(sharded, 2, False))
     for loader in (DataLoader(data, 2, True), DataLoader(data, 2, sampler=sharded)):
         assert seen(DeviceLoader(loader, "cpu")) == seen(loader)
-    for loader in (weighted, subset, batched, CombinedLoader([subset])):
+    ranked = type("Ranked", (list,), {"num_replicas": 2})(data[rank::2])
+    own = DataLoader(data, 2, sampler=ranked)
+    for loader in (weighted, subset, batched, own, CombinedLoader([subset])):
         assert seen(DeviceLoader(loader, "cpu"))[1] == 4
     assert seen(DeviceLoader(subset, "cpu"), use_distributed_sampler=False)[1] == 8
     assert seen(DeviceLoader(subset, "cpu"), "validate")[1] == 2

@@ -286,10 +286,8 @@ if __name__ == "__main__":
             return self.layer(batch[0].mean()[None]).sum()
 
         def on_train_end(self):
-            assert (
-                self.count,
-                f"{COUNT} items" in repr(self.trainer.train_dataloader.dataset),
-            ) == (44, True)
+            held = self.trainer.train_dataloader.dataset._fetch_cache.store.usage().entries
+            assert (self.count, held >= COUNT) == (44, True)  # A crop that is centred may be kept
             os.write(1, b"passed\n")
 
         def configure_optimizers(self):

@@ -53,6 +53,15 @@ def batch_limits() -> list[float]:
     limits = getattr(trainer and trainer._active_loop, "max_batches", [])
     return limits if isinstance(limits, list) else [limits]
 
+# %% ../../nbs/internals/frameworks/44_lightning.ipynb #6d72f2fc
+def _shards_itself(loader: Any) -> bool:
+    "Lightning knows only a `DistributedSampler`, and would shard any other a second time."
+    batching = getattr(loader, "batch_sampler", None)
+    samplers = batching, getattr(batching, "sampler", None), getattr(loader, "sampler", None)
+    return any(
+        hasattr(each, name) for each in samplers for name in ("rank", "num_replicas", "world_size")
+    )
+
 # %% ../../nbs/internals/frameworks/44_lightning.ipynb #eb7eb494
 def _prepare(
     connector: Any,
@@ -67,9 +76,14 @@ def _prepare(
     is_listed = type(getattr(loader, "batch_sampler", None)) in (list, tuple)
     if is_listed and connector.trainer.world_size == 1:  # Lightning cannot record such batches
         return rewrap(loader, loader.loader, connector.trainer)
-    return rewrap(
-        loader, _prepare(connector, cls, rewrap, loader.loader, *args, **options), connector.trainer
-    )
+    settings = connector.trainer._accelerator_connector
+    shards = settings.use_distributed_sampler
+    settings.use_distributed_sampler = shards and not _shards_itself(loader)
+    try:
+        prepared = _prepare(connector, cls, rewrap, loader.loader, *args, **options)
+    finally:
+        settings.use_distributed_sampler = shards
+    return rewrap(loader, prepared, connector.trainer)
 
 # %% ../../nbs/internals/frameworks/44_lightning.ipynb #54a7b1e9
 def prepare_inside(trainer: Any, cls: type, rewrap: Callable[[Any, Any, Any], Any]) -> None:
