@@ -196,7 +196,8 @@ class AmpStepper:
             if isinstance(plateau, ReduceLROnPlateau):
                 plateau.step(metric)
             else:
-                plateau.step(self._updates // (self.updates_per_epoch or 1), metric)
+                epochs = math.ceil(self._updates / (self.updates_per_epoch or 1))
+                plateau.step(max(epochs, 1), metric)  # timm counts the epochs that have ended
 
     @property
     def lrs(self) -> list[float]:

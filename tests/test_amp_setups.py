@@ -162,8 +162,10 @@ def test_a_scheduler_that_counts_epochs_advances_at_each_ones_end():
     assert rates == [0.4, 0.4, 0.2, 0.2, 0.1]
     options["scheduler"] = PlateauLRScheduler(optimizer, 0.5, patience_t=0, mode="min")
     stepper = AmpStepper(model, optimizer, "fp32", **options)
-    stepper.step_scheduler(1.0), stepper.step_scheduler(2.0)
-    assert stepper.lrs == [0.05]
+    stepper.step_scheduler(1.0)
+    (before,) = stepper.lrs
+    stepper.step_scheduler(2.0)
+    assert 2 * stepper.lrs[0] == before > 0
     options["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     with pytest.raises(TensorcastError, match="is for timm's"):
         AmpStepper(model, optimizer, "fp32", **options)

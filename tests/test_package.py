@@ -44,7 +44,8 @@ def members(cls):
         and isinstance(node.ctx, ast.Store)
         and getattr(node.value, "id", None) == "self"
     }
-    own = [name for base in cls.__mro__ if "tensorcast" in base.__module__ for name in vars(base)]
+    bases = [base for base in cls.__mro__ if base.__name__ != "Explaining"]  # It has users' names
+    own = [name for base in bases if "tensorcast" in base.__module__ for name in vars(base)]
     names = {*own, *inspect.get_annotations(cls), *assigned}
     return sorted(n for n in names if n[0] != "_" or n in ("__new__", "__init__", "__call__"))
 
