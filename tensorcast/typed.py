@@ -93,7 +93,11 @@ class TypedTensor(Tensor, Explaining):
         if type(result) is not Tensor:
             if result is None or type(result) is cls:
                 is_batch = args and type(first := args[0]) is cls and SAMPLES in first.__dict__
-                if kwargs or is_batch or func in _COPYING:
+                if (
+                    kwargs
+                    or is_batch
+                    or (func in _COPYING and isinstance(args[_COPYING[func]], TypedTensor))
+                ):
                     _note_writing(result, cls, func, args, kwargs)
                 return result
             if type(result) is _SIZE or not isinstance(result, (tuple, list)) or not result:
@@ -144,7 +148,7 @@ def _unheld() -> int:
 
 
 _UNHELD, _SIZE = _unheld(), torch.Size
-_COPYING = {Tensor.__setitem__, Tensor.copy_}
+_COPYING = {Tensor.__setitem__: 2, Tensor.copy_: 1}  # With the place of the source
 _ASK_CPP = torch.__version__ < "2.11"  # Before that, `getrefcount` may miss a holder in C++
 
 # %% ../nbs/api/08_typed.ipynb #738e9b4f
