@@ -25,7 +25,7 @@ from benchmarks.recipes import write_photographs
 from benchmarks.timing import Setup, compare
 from tensorcast import CachedDataset, PooledCollate, named_tensors
 from tensorcast._cache.encoding import encode
-from tensorcast._images.arrays import load_kernels
+from tensorcast._images.loading import load_kernels
 
 Epoch = Callable[[Callable[[Any], Any]], None]  # Gives each batch of one epoch to a function
 Row = dict[str, Any]

@@ -40,7 +40,7 @@ def starting(setup: Setup, files: Path) -> Row:
 _LOADING = """
 import psutil, time, torchvision, tensorcast
 memory, began = psutil.Process().memory_info().rss, time.perf_counter()
-tensorcast._images.arrays.load_kernels()
+tensorcast._images.loading.load_kernels()
 print(time.perf_counter() - began, psutil.Process().memory_info().rss - memory)
 """
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter, ImageOps
 from sklearn.datasets import load_sample_images
 from torch.utils.data import Dataset
-from torchvision import io
+from torchvision import io, tv_tensors
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import functional as F
@@ -24,7 +24,11 @@ STD = [0.229, 0.224, 0.225]
 
 
 def write_photographs(
-    folder: Path, count: int, size: tuple[int, int] | None = None, suffix: str = "jpg"
+    folder: Path,
+    count: int,
+    size: tuple[int, int] | None = None,
+    suffix: str = "jpg",
+    mode: str = "RGB",
 ) -> Path:
     "Crops of about 470 × 365 from scikit-learn's two photographs, or those at another `size`."
     generator = np.random.default_rng(0)
@@ -34,6 +38,7 @@ def write_photographs(
         image = Image.fromarray(photographs[index % 2][top : top + height, left : left + width])
         if size:
             image = image.resize(size)
+        image = image.convert(mode)
         (folder / str(index % 2)).mkdir(parents=True, exist_ok=True)
         image.save(folder / f"{index % 2}/{index}.{suffix}", quality=90)
     return folder
@@ -114,9 +119,9 @@ def kaggle(folder: Path) -> Mapped:
     return Mapped(paths_in(folder), item)
 
 
-def cifar(folder: Path) -> Mapped:
+def cifar(folder: Path, *more: Any) -> Mapped:
     "Arrays in memory, as torchvision's CIFAR has them."
-    pipeline = classic(*small())
+    pipeline = classic(*small(), *more)
     rows = np.stack([Image.open(path) for path in paths_in(folder)])
     return Mapped(rows, lambda row: (pipeline(Image.fromarray(row)), 0))
 
@@ -148,3 +153,82 @@ def hugging_face(folder: Path) -> Any:
     return rows.with_transform(
         lambda batch: {"pixel_values": [pipeline(x.convert("RGB")) for x in batch["image"]]}
     )
+
+
+def jitter() -> Any:
+    return classic(*training(), v1.ColorJitter(0.4, 0.4, 0.4, 0.1))
+
+
+def trivial() -> Any:
+    return classic(*training(), v1.TrivialAugmentWide(interpolation=v1.InterpolationMode.BILINEAR))
+
+
+def rand_augment() -> Any:
+    return classic(*training(), v1.RandAugment())
+
+
+def timms() -> Any:
+    from timm.data import create_transform
+
+    policy = "rand-m9-mstd0.5-inc1"
+    return create_transform(224, True, auto_augment=policy, interpolation="bicubic", re_prob=0.25)
+
+
+def reference_v2() -> Any:
+    "The recipe of torchvision's IMAGENET1K_V2 weights, in v2."
+    augment = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)
+    steps = [v2.RandomResizedCrop(176), v2.RandomHorizontalFlip(), augment, v2.PILToTensor()]
+    return v2.Compose([*steps, *v2_floats(), v2.RandomErasing(0.1), v2.ToPureTensor()])
+
+
+def _blurred(image: Image.Image) -> Image.Image:
+    return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
+
+
+def _view(size: int, scale: tuple[float, float], *last: Any) -> Any:
+    crop = v1.RandomResizedCrop(size, scale)
+    colour = v1.RandomApply([v1.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8)
+    return classic(crop, v1.RandomHorizontalFlip(), colour, v1.RandomGrayscale(0.2), *last)
+
+
+def _views(pipelines: list[Any]) -> Callable[[Any], list[Any]]:
+    return lambda image: [pipeline(image) for pipeline in pipelines]
+
+
+def two_views() -> Any:
+    "MoCo v2."
+    return _views([_view(224, (0.2, 1), v1.RandomApply([_blurred], 0.5))] * 2)
+
+
+def simclr() -> Any:
+    "With torchvision's own blur."
+    return _views([_view(224, (0.08, 1), v1.RandomApply([v1.GaussianBlur(23)], 0.5))] * 2)
+
+
+def multi_crop() -> Any:
+    "DINO: two large views and six small ones."
+    rare = v1.RandomApply([_blurred], 0.1), v1.RandomApply([ImageOps.solarize], 0.2)
+    large = [_view(224, (0.4, 1), _blurred), _view(224, (0.4, 1), *rare)]
+    return _views([*large, *[_view(96, (0.05, 0.4), v1.RandomApply([_blurred], 0.5))] * 6])
+
+
+def x_rays() -> Any:
+    "For grey files, which `ImageFolder` opens as RGB."
+    turn = v1.RandomRotation(10, v1.InterpolationMode.BILINEAR)
+    steps = [v1.Grayscale(), v1.Resize(256), turn, v1.RandomCrop(224), v1.RandomAutocontrast()]
+    return v1.Compose([*steps, v1.ToTensor(), v1.Normalize([0.5], [0.25])])
+
+
+def detection(folder: Path) -> Mapped:
+    "v2 on an image and its boxes. Their number is fixed, so that torch can collate them."
+    zoom = v2.RandomZoomOut((123, 117, 104), (1, 2))
+    steps = [v2.RandomPhotometricDistort(), zoom, v2.RandomHorizontalFlip(), v2.Resize((320, 320))]
+    pipeline = v2.Compose([*steps, v2.ToImage(), *v2_floats(), v2.ToPureTensor()])
+
+    def item(path: str) -> Any:
+        image = Image.open(path).convert("RGB")
+        corners = [[10, 20, 200, 300], [150, 40, 400, 220], [5, 5, 60, 90]]
+        boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=image.size[::-1])
+        return pipeline(image, {"boxes": boxes, "labels": torch.tensor([1, 2, 1])})
+
+    return Mapped(paths_in(folder), item)

@@ -25,7 +25,7 @@ from benchmarks.caching import BATCH, Row, read_every_page
 from benchmarks.recipes import classic, small, training, validation, write_photographs
 from benchmarks.timing import Setup, compare, drain, per_batch
 from tensorcast import TensorcastWarning, speed_up
-from tensorcast._images.arrays import load_kernels
+from tensorcast._images.loading import load_kernels
 
 ROUNDS = 3
 OURS = "speed_up(loader)"

@@ -22,7 +22,7 @@ from ._batch.kinds import SCALARS
 from ._cache.encoding import copy_of
 from ._cache.options import Options, PathLike
 from ._fetching.cache import Cache, Caller, Served, details, summary
-from ._hooks.deferring import waiting_twin
+from ._pillow.deferring import waiting_twin
 from .errors import TensorcastError
 
 # %% ../nbs/api/03_cache.ipynb #7db736e0

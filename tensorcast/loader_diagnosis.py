@@ -22,7 +22,7 @@ from ._fetching.cache import Served
 from ._frameworks.fastai import FastaiView
 from ._frameworks.loaders import TorchView
 from ._frameworks.views import producer
-from ._images.arrays import load_kernels
+from ._images.loading import load_kernels
 from .errors import TensorcastError
 from .summary import show_bytes
 
@@ -254,9 +254,9 @@ def examine_loader(
     grace = (10 if forks_workers(loader) else 120) + seconds / 2  # Other workers import torch
     if (given := in_child(trial, max(seconds / 2, 1), grace)) is None:
         raise TensorcastError(_NO_BATCHES)
-    if given.found.wants_kernels and seconds:  # Here, so that every trial inherits them
+    if given.found.kernels and seconds:  # Here, so that every trial inherits them
         end -= monotonic()
-        load_kernels()
+        load_kernels(given.found.kernels)
         end += monotonic()
     run, names = given.run, ["fetching", "collating", "handing over"]
     if isinstance(producer(loader), FastaiView):

@@ -27,7 +27,7 @@ from torchvision.datasets import folder
 from torchvision.transforms import v2
 
 from tensorcast._hooks import moves, steps
-from tensorcast._images.arrays import load_kernels
+from tensorcast._images.loading import load_kernels
 
 ANY_MODE = ["RGB", "RGB", "RGB", "L", "L", "1", "P", "LA", "RGBA", "CMYK", "I", "F", "HSV", None]
 
@@ -478,7 +478,7 @@ loader = tensorcast.speed_up(torch.utils.data.DataLoader(["a"] * 9, 3, num_worke
 assert [len(list(loader)) for _ in range(3)] == [3] * 3 and "numba" not in sys.modules
 states = lambda: repr([random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()])
 before = states()
-tensorcast._images.arrays.load_kernels()
+tensorcast._images.loading.load_kernels()
 assert "numba" in sys.modules and states() == before
 """
     load_kernels()  # So that they are compiled

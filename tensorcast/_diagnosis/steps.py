@@ -103,28 +103,27 @@ class Probe(NamedTuple):
     reading: float = 0.0
     own_draws: bool = False  # The dataset draws from generators that torch does not seed
     is_fixed: bool = False  # It draws from none
-    wants_kernels: bool = False
+    kernels: Sequence[str] = ()  # Those that it wants
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #ee7c5762
-def _role(name: str, is_random: bool, is_first: bool, facts: dict[str, str]) -> str:
+def _role(name: str, is_random: bool, is_first: bool, facts: dict[str, list[str]]) -> str:
     "`facts` are those of a cache's `repr`, by topic."
-    resizes = "Resize" in name and "Pillow" in facts["remembered"]
-    if name in facts["remembered"].replace(",", "").split():
+    remembered = " ".join(facts["remembered"])
+    resizes = "Resize" in name and "Pillow" in remembered
+    if name in remembered.replace(",", "").split():
         return "cached"
-    if resizes and is_first and not is_random and "resized" in facts["remembered"]:
+    if resizes and is_first and not is_random and "resized" in remembered:
         return "cached"
-    if resizes or name in facts["fused"].replace(",", "").split():
+    if resizes or any(name in fact.split(", ") for fact in facts["fused"]):
         return "fused"
     return "random" if is_random else ""
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #c5c9d617
-def _facts(dataset: Any, fetch: Callable[[], Any]) -> dict[str, str]:
+def _facts(dataset: Any, fetch: Callable[[], Any]) -> dict[str, list[str]]:
     cache = Cache(dataset, Options(), Caller(None, is_asked=False), whose="probe")
     with suppress(Exception), cache.fetching(1):
         fetch()
-    return {
-        topic: " ".join(cache.notes.read(topic)) for topic in ("remembered", "fused", "kernels")
-    }
+    return {topic: cache.notes.read(topic) for topic in ("remembered", "fused", "wanted")}
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #56beb13f
 def probe(setup: Setup, seconds: float) -> Probe:
@@ -136,7 +135,7 @@ def probe(setup: Setup, seconds: float) -> Probe:
     generators = generators_of(dataset if fastai is None else [fastai.dataset, steps_of(fastai)])
     if setup.indices is None:
         facts = _facts(dataset, lambda: next(iter(dataset)))
-        return Probe(own_draws=bool(generators.own), wants_kernels=bool(facts["kernels"]))
+        return Probe(own_draws=bool(generators.own), kernels=facts["wanted"])
     indices = [*chain(*setup.indices)] if setup.batch_size else setup.indices
     clock = _Clock(generators)
 
@@ -164,7 +163,5 @@ def probe(setup: Setup, seconds: float) -> Probe:
         reading = max(total - sum(clock.seconds.values()), 0) / batches
         own = len(generators.own)
         after = generators.states()
-        return Probe(
-            steps, reading, after[:own] != before[:own], after == before, bool(facts["kernels"])
-        )
+        return Probe(steps, reading, after[:own] != before[:own], after == before, facts["wanted"])
     return Probe(own_draws=bool(generators.own))

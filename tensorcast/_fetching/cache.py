@@ -7,7 +7,6 @@ __all__ = ['Caller', 'Cache', 'Served', 'summary', 'details']
 
 # %% ../../nbs/internals/fetching/82_cache.ipynb #ad9f6022
 import os
-import sys
 import time
 import weakref
 from collections import deque
@@ -24,12 +23,14 @@ from .._cache.options import Options
 from .._cache.store import Store
 from .advice import Watch, say_full
 from .items import WholeItems, identity_of, length_of
-from .._hooks import decoders, draws, fastai, monai, pillow, steps  # noqa: F401
-from .._hooks.moves import check_moves
+from .._hooks import decoders, draws, monai  # noqa: F401
 from .._hooks.scope import Fetch, hooked
-from .._images.arrays import KERNELS, kernels, load_kernels
+from .._images.loading import KERNELS, WANTED, is_compiler_loaded, load_kernels
 from .._loading.spawning import preload_in_forkserver
+from .._pillow import arrays, colour, decoding, geometry  # noqa: F401
 from .._pool.rows import Rows
+from .._steps import augmenting, fastai, fusing  # noqa: F401
+from .._steps.moves import check_moves
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/fetching/82_cache.ipynb #7ec206fc
@@ -54,13 +55,25 @@ class _Process:
         self.items = 0
         self.quiet_items = 0  # Since a hook last did anything
         self.unhooked_items = 0
+        self.untried: set[str] = set()  # The kernels that it has wanted
         self.seconds_without_kernels = 0.0
 
-# %% ../../nbs/internals/fetching/82_cache.ipynb #9d9ab3ce
+# %% ../../nbs/internals/fetching/82_cache.ipynb #12426595
 _PATIENCE = 5.0
 _NOT_LOADED = "not loaded yet: that waits for a second epoch, or five seconds' work in one process"
 
 
+def _note_kernels(process: _Process, fetch: Fetch) -> None:
+    for kernel in WANTED.copy():
+        fetch.facts.add(("wanted", kernel.name))
+        if kernel.function:
+            fetch.facts.add(("kernels", kernel.name))
+        elif kernel.failure:
+            fetch.facts.add(("off", kernel.failure))
+        else:
+            process.untried.add(kernel.name)
+
+# %% ../../nbs/internals/fetching/82_cache.ipynb #9d9ab3ce
 class Cache:
     "It serves one dataset. `part` tells apart the sets of whole items that this has."
 
@@ -95,10 +108,10 @@ class Cache:
     def __getstate__(self) -> dict[str, Any]:
         "For a process that is being spawned."
         _before_workers()
-        if getattr(get_spawning_popen(), "method", "") == "forkserver" and self._wants_kernels():
-            load_kernels()
-            if kernels.module:
-                preload_in_forkserver(KERNELS)
+        if getattr(get_spawning_popen(), "method", "") == "forkserver":
+            self.load_wanted()
+            wanted = [KERNELS[name] for name in self.notes.read("wanted")]
+            preload_in_forkserver({kernel.module for kernel in wanted if kernel.function})
         return {name: value for name, value in vars(self).items() if name != "process"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -106,8 +119,10 @@ class Cache:
         self.process.pid = 0  # It is not known yet whether this is a worker
         _LIVING.add(self)
 
-    def _wants_kernels(self) -> bool:
-        return bool(self.notes.read("kernels"))
+    def load_wanted(self) -> None:
+        "Load the kernels that any process has wanted for this cache."
+        load_kernels({*self.notes.read("wanted"), *self.process.untried})
+        self.process.untried.clear()
 
     def is_idle(self, count: int) -> bool:
         "Whether to fetch the next `count` items without the hooks."
@@ -122,20 +137,21 @@ class Cache:
 
     def start_stream(self) -> None:
         "A stream's second epoch cannot be told from its length."
-        if self.process.seconds_without_kernels and not kernels.verdict:
-            load_kernels()
+        if self.process.untried:
+            self.load_wanted()
 
     def _begin(self, count: int) -> _Process:
         if self.process.pid != os.getpid():
             self.process = _Process()
+            if is_compiler_loaded():
+                self.load_wanted()
         process = self.process
-        if process.seconds_without_kernels and not kernels.verdict:
+        if process.untried:
             workers = process.worker.num_workers if process.worker else 1
             is_later_epoch = 0 < self.length < (process.items - count) * workers
-            if is_later_epoch or process.seconds_without_kernels > _PATIENCE:
-                load_kernels()
-        elif KERNELS in sys.modules and not kernels.verdict:
-            load_kernels()
+            has_waited = process.seconds_without_kernels > _PATIENCE
+            if is_later_epoch or has_waited or is_compiler_loaded():
+                self.load_wanted()
         self.store.refresh()
         if self.whole:
             self.whole.begin()
@@ -174,15 +190,14 @@ class Cache:
             if process.worker and asked is not None
             else None
         )
-        fetch = Fetch(self.store, process.resizes, rows)
-        requests = kernels.requests
+        fetch = Fetch(self.store, process.resizes, rows, self.options.exact)
+        WANTED.clear()
         began = time.perf_counter()
         with hooked(fetch):
             yield fetch
-        if kernels.requests != requests:
-            fetch.facts.add(("kernels", kernels.verdict or _NOT_LOADED))
-            if not kernels.verdict:
-                process.seconds_without_kernels += time.perf_counter() - began
+        _note_kernels(process, fetch)
+        if process.untried:
+            process.seconds_without_kernels += time.perf_counter() - began
         self._end(process, fetch, max(count, 1))
 
     def _singly(self, indices: Sequence[Any]) -> list[Any]:
@@ -283,11 +298,16 @@ def details(caches: Sequence[Cache]) -> list[str]:
     def read(topic: str) -> list[str]:
         return sorted({text for cache in caches for text in cache.notes.read(topic)})
 
-    verdicts = [text for text in read("kernels") if text != _NOT_LOADED] or read("kernels")
+    if read("kernels"):
+        kernels = f"on: {', '.join(read('kernels'))}"
+    elif any("kernel" in text for text in read("off")):
+        kernels = "off"
+    else:
+        kernels = _NOT_LOADED if read("wanted") else "none needed so far"
     failures = {cache.store.folder.failure or cache.store.index.failure for cache in caches}
     return [
         f"remembered: {'; '.join(read('remembered')) or 'nothing so far'}",
-        f"kernels: {'; '.join(verdicts) or 'none needed so far'}",
+        f"kernels: {kernels}",
         *(f"fused: {text}" for text in read("fused")),
         *(f"off: {text}" for text in [*read("off"), *read("stopped"), *filter(None, failures)]),
     ]
@@ -315,13 +335,11 @@ def _before_workers() -> bool:
 
 # %% ../../nbs/internals/fetching/82_cache.ipynb #b4ede5ce
 def _before_fork() -> None:
-    if (
-        _before_workers()
-        and not kernels.verdict
-        and any(cache._wants_kernels() for cache in [*_LIVING])
-    ):
-        load_kernels()
-        check_moves()
+    if _before_workers():
+        for cache in [*_LIVING]:
+            cache.load_wanted()
+        if is_compiler_loaded():
+            check_moves()
 
 # %% ../../nbs/internals/fetching/82_cache.ipynb #b9e12d51
 if hasattr(os, "register_at_fork"):  # Windows has no fork

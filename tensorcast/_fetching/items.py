@@ -56,7 +56,8 @@ def identity_of(dataset: Any, options: Options, part: object = None) -> Identity
     dataset, _ = _beneath(dataset)
     if options.name is None and options.folder is None:
         return Identity(dataset, os.urandom(16).hex())
-    known = str(options.version), options.name, type(dataset).__qualname__, length_of(dataset), part
+    settings = str(options.version), options.name, options.exact
+    known = *settings, type(dataset).__qualname__, length_of(dataset), part
     given = _GIVEN.setdefault(repr(known), [])
     living = [identity for each in given if (identity := each())]
     for identity in living:

@@ -81,13 +81,13 @@ class _ServedProcess(_ByValue, BaseProcess):
         return popen_forkserver.Popen(process)
 
 # %% ../../nbs/internals/loading/55_spawning.ipynb #5f2afc13
-def preload_in_forkserver(module: str) -> None:
-    "Have the workers that start from now on find this module imported."
+def preload_in_forkserver(modules: set[str]) -> None:
+    "Have the workers that start from now on find these modules imported."
     from multiprocessing import forkserver
 
     server: Any = forkserver._forkserver
-    if module not in server._preload_modules:
-        forkserver.set_forkserver_preload([*server._preload_modules, module])
+    if missing := modules.difference(server._preload_modules):
+        forkserver.set_forkserver_preload([*server._preload_modules, *sorted(missing)])
         if server._forkserver_pid is not None:  # It ends with its workers, and another starts
             os.close(server._forkserver_alive_fd)
             server._forkserver_pid = server._forkserver_alive_fd = None
