@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tables', 'Colour', 'Matrix', 'NEAREST', 'BILINEAR', 'BICUBIC', 'roughly_interpolated', 'resized',
            'resized_as_by_torch', 'nearest', 'interpolated', 'mapped', 'histogram', 'blended', 'to_grey', 'to_hsv',
-           'from_hsv', 'filtered', 'blurred', 'blurred_separably']
+           'from_hsv', 'jittered', 'filtered', 'blurred', 'blurred_separably']
 
 # %% ../../nbs/internals/images/93_operations.ipynb #a9818b71
 from typing import TYPE_CHECKING, TypeAlias, cast
@@ -116,6 +116,16 @@ def to_hsv(planes: Planes) -> Planes:
 @kernel("HSV to RGB", "colour.from_hsv", trials.each_image)
 def from_hsv(planes: Planes) -> Planes:
     return planes_of(_image(planes, "HSV").convert("RGB").im)
+
+# %% ../../nbs/internals/images/93_operations.ipynb #3e52f9a5
+@kernel("ColorJitter", "jitter.jittered", trials.each_jitter)
+def jittered(planes: Planes, order: tuple[int, ...], factors: tuple[float, ...]) -> Planes:
+    "A factor that is NaN leaves its step out."
+    from torchvision.transforms import ColorJitter
+
+    step = ColorJitter()
+    step.get_params = lambda *ranges: (order, *(None if np.isnan(x) else x for x in factors))
+    return planes_of(step.forward(_image(planes)).im)
 
 # %% ../../nbs/internals/images/93_operations.ipynb #cc96f018
 @kernel("3×3 filters", "filters.filtered", trials.each_filter)

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Trials', 'noise', 'each_image', 'each_view', 'each_depth', 'each_float_table', 'each_byte_table', 'each_resize',
-           'each_blend', 'each_filter', 'each_blur', 'each_separable_blur', 'each_nearest', 'each_interpolation']
+           'each_blend', 'each_jitter', 'each_filter', 'each_blur', 'each_separable_blur', 'each_nearest',
+           'each_interpolation']
 
 # %% ../../nbs/internals/images/91_trials.ipynb #b1fc85a5
 from collections.abc import Iterator
@@ -66,6 +67,12 @@ def each_resize() -> Trials:
 def each_blend() -> Trials:
     for share in (0.1, 0.6, 0.9, 1.1, 1.7, -0.3):
         yield noise(1, 64, 128), noise(2, 64, 128)[1:], share
+
+# %% ../../nbs/internals/images/91_trials.ipynb #3fdd03c0
+def each_jitter() -> Trials:
+    yield noise(3, 64, 64), (0, 1, 2, 3), (0.9, 1.1, 0.6, -0.07)
+    yield noise(3, 64, 64), (3, 2, 1, 0), (1.7, 0.3, 1.1, 0.31)
+    yield noise(1, 64, 64), (2, 1, 3, 0), (np.nan, 0.9, 0.5, 0.2)
 
 # %% ../../nbs/internals/images/91_trials.ipynb #de77e092
 def each_filter() -> Trials:

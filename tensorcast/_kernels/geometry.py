@@ -180,24 +180,25 @@ def _gather(start: int, places: Places, words: NDArray[uint32]) -> None:
     for x in range(len(places)):
         words[x] = array_at(start + uint32(places[x]), 1, uint32)[0]
 
+# %% ../../nbs/internals/kernels/96_geometry.ipynb #80d5f4e8
+@helper
+def _byte(word: uint32, number: int) -> int32:
+    return int32(word >> 8 * number & 255)
+
 # %% ../../nbs/internals/kernels/96_geometry.ipynb #e53e2d75
 @helper
 def _mix_across(words: NDArray[uint32], fractions: Floats, taps: int, result: Floats) -> None:
     real = result.dtype.type
-    if taps == 1:
-        for x in range(len(fractions)):
-            result[x] = int32(words[x] >> 8 & 255)
-    elif taps == 2:
-        for x in range(len(fractions)):
-            second = real(int32(words[x] >> 8 & 255))
-            third = real(int32(words[x] >> 16 & 255))
+    for x in range(len(fractions)):
+        first = real(_byte(words[x], 0))
+        second = real(_byte(words[x], 1))
+        third = real(_byte(words[x], 2))
+        fourth = real(_byte(words[x], 3))
+        if taps == 1:
+            result[x] = second
+        elif taps == 2:
             result[x] = second + (third - second) * fractions[x]
-    else:
-        for x in range(len(fractions)):
-            first = real(int32(words[x] & 255))
-            second = real(int32(words[x] >> 8 & 255))
-            third = real(int32(words[x] >> 16 & 255))
-            fourth = real(int32(words[x] >> 24))
+        else:
             result[x] = _cubic(first, second, third, fourth, fractions[x])
 
 # %% ../../nbs/internals/kernels/96_geometry.ipynb #0a1bc197

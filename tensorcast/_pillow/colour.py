@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/internals/pillow/73_colour.ipynb #c455dece
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from .._base.foreign import is_image
 from .._hooks.scope import Fetch, Stock, hook
 from .._images.arrays import Planes, core_of, dense, planes_of
 from tensorcast._images.operations import (
+    Tables,
     blended,
     blurred,
     filtered,
@@ -27,7 +29,7 @@ from tensorcast._images.operations import (
     to_grey,
     to_hsv,
 )
-from .._images.pixels import Flat, Held, through, whole
+from .._images.pixels import Flat, Held, Pixels, through, whole
 from tensorcast._pillow.deferring import (
     are_moderate,
     image_from,
@@ -124,6 +126,13 @@ def _ramp_in(mode: str) -> "Image":
     ramp: Image = sys.modules["PIL.Image"].Image()._new(core_of(_RAMP).convert(mode))
     return ramp
 
+# %% ../../nbs/internals/pillow/73_colour.ipynb #8d5624a2
+def _tables(point: Stock, pixels: Pixels, lut: Any) -> Tables:
+    if type(lut) is list and len(lut) == 256 * pixels.channels:
+        with suppress(TypeError, ValueError):  # Unless it is all bytes, as those of `ImageOps` are
+            return np.frombuffer(bytes(lut), np.uint8).reshape(-1, 256)
+    return planes_of(point(_ramp_in(pixels.mode), lut).im)[:, 0].copy()
+
 # %% ../../nbs/internals/pillow/73_colour.ipynb #97f4c5f8
 @hook("PIL.Image", "Image.point")
 def _point(fetch: Fetch, stock: Stock, image: "Image", lut: object, mode: object = None) -> "Image":
@@ -131,7 +140,7 @@ def _point(fetch: Fetch, stock: Stock, image: "Image", lut: object, mode: object
         return NotImplemented
     if not ((pixels := waiting_pixels(image)) and mapped.is_on()):
         return NotImplemented
-    tables = planes_of(stock(_ramp_in(pixels.mode), lut).im)[:, 0].copy()
+    tables = _tables(stock, pixels, lut)
     if tables.tobytes() == tables[0].tobytes() * len(tables):  # A grey source then stays one plane
         tables = tables[:1]
     return image_like(fetch, image, through(pixels, tables))

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/internals/steps/77_augmenting.ipynb #d3b80201
-from functools import partial
+# %% ../../nbs/internals/steps/77_augmenting.ipynb #2a021ef7
+import math
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,36 +17,59 @@ from torch import Tensor
 from .._base.foreign import Foreign, is_image
 from .._batch.subclasses import alias
 from .._hooks.scope import Fetch, Stock, hook
-from .._images.operations import blurred_separably
+from .._images.operations import blurred_separably, jittered
 from .._images.pixels import Held, whole
-from .._pillow.deferring import are_moderate, are_whole, new_image, pixels_of
+from .._pillow.deferring import are_moderate, are_whole, image_from, new_image, pixels_of
 from .fusing import is_fusable, tensors_pixels
 from .moves import has_usual_defaults
 
-# %% ../../nbs/internals/steps/77_augmenting.ipynb #aa7552ab
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# %% ../../nbs/internals/steps/77_augmenting.ipynb #2a08222f
 _JITTER = Foreign("torchvision.ColorJitter")
 
 
-def _listed_params(step: Any, *ranges: object) -> tuple[Any, ...]:
-    order, *factors = step.get_params(*ranges)
-    return order.tolist() if type(order) is Tensor else order, *factors
+def _jittered(fetch: Fetch, image: Any, order: object, factors: Sequence[float | None]) -> "Image":
+    "The factors are for brightness, contrast, saturation and hue."
+    numbers = tuple(math.nan if each is None else each for each in factors)
+    blends = [each for each in factors[:3] if each is not None]
+    if not (blends and are_moderate(blends, 1e6) and are_moderate([factors[3] or 0], 0.5)):
+        return NotImplemented
+    if type(order) is not Tensor or sorted(steps := order.tolist()) != [0, 1, 2, 3]:
+        return NotImplemented
+    if not (is_image(image) and is_fusable(type(image)) and jittered.is_on()):
+        return NotImplemented
+    if not (pixels := pixels_of(fetch, image)) or "transparency" in image.info:
+        return NotImplemented
+    planes = jittered(pixels.dense_planes(), tuple(steps), tuple(map(float, numbers)))
+    result = image_from(fetch, image, Held(planes), pixels.mode)
+    if factors[0] is not None or factors[1] is not None:  # These blend into a new image
+        result.info = {}
+    return result
 
 # %% ../../nbs/internals/steps/77_augmenting.ipynb #560ed753
 @hook("torchvision.transforms.transforms", "ColorJitter.forward")
 def _jitter(fetch: Fetch, stock: Stock, step: Any, img: object) -> object:
-    "Its loop over the order of its four steps is quicker on a list."
     if not _JITTER.includes(type(step)):
         return NotImplemented
-    return stock(SimpleNamespace(**vars(step) | {"get_params": partial(_listed_params, step)}), img)
+    drawn = step.get_params(step.brightness, step.contrast, step.saturation, step.hue)
+    result = _jittered(fetch, img, drawn[0], drawn[1:])
+    if result is NotImplemented:  # It must not draw again
+        return stock(SimpleNamespace(**vars(step) | {"get_params": lambda *ranges: drawn}), img)
+    return result
 
 # %% ../../nbs/internals/steps/77_augmenting.ipynb #12769f8a
+_FACTORS = "brightness_factor", "contrast_factor", "saturation_factor", "hue_factor"
+
+
 @hook("torchvision.transforms.v2._color", "ColorJitter.transform")
 def _jitter_v2(
     fetch: Fetch, stock: Stock, step: object, inpt: object, params: dict[str, Any]
-) -> object:
-    if type(params.get("fn_idx")) is not Tensor:
+) -> "Image":
+    if not (_JITTER.includes(type(step)) and params.keys() == {"fn_idx", *_FACTORS}):
         return NotImplemented
-    return stock(step, inpt, params | {"fn_idx": params["fn_idx"].tolist()})
+    return _jittered(fetch, inpt, params["fn_idx"], [params[name] for name in _FACTORS])
 
 # %% ../../nbs/internals/steps/77_augmenting.ipynb #40999dba
 _AUTOMATIC = Foreign(
