@@ -21,6 +21,7 @@ from ._convert.compiled import TracedConversion
 from tensorcast._convert.hooks import (
     HOOKS,
     KEEPS,
+    Settled,
     Steps,
     default_hook,
     has_no_hooks,
@@ -43,6 +44,8 @@ def to_device(
 # %% ../nbs/api/05_transfer.ipynb #572a1a52
 class Transfer:
     "How a batch reaches a model. Call it on a batch, or hand it to a loader, wrapper or adapter."
+
+    _settled: Settled | None = None
 
     def __init__(
         self,

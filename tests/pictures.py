@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 
 from tensorcast._cache.options import Options
 from tensorcast._fetching.cache import Cache, Caller
-from tensorcast._images import arrays
+from tensorcast._images import loading
 
 MODES = {
     "JPEG": ["RGB", "RGB", "L", "CMYK"],
@@ -110,8 +110,8 @@ def new_cache(**options):
 
 @pytest.fixture(params=["kernels", "no kernels"])
 def either_way(request, monkeypatch):
-    arrays.load_kernels()
+    loading.load_kernels()
     if request.param == "no kernels":
-        for name in ("module", "is_vertical_first", "resizes_as_torch"):
-            monkeypatch.setattr(arrays.kernels, name, None)
-        monkeypatch.setattr(arrays.kernels, "verdict", "off, for a test")
+        for kernel in loading.KERNELS.values():
+            monkeypatch.setattr(kernel, "function", None)
+            monkeypatch.setattr(kernel, "failure", "kernels are off, for a test")

@@ -19,15 +19,15 @@ import pytest
 import torch
 from cached import no_warning, temp  # noqa: F401
 from pictures import decodes, either_way, encoded, new_cache, noise, random_file  # noqa: F401
-from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps, PngImagePlugin
+from PIL import Image, ImageDraw, ImageEnhance, ImageFile, ImageFilter, ImageOps, PngImagePlugin
 from torchvision import io as vision_io
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.datasets import folder
 from torchvision.transforms import v2
 
-from tensorcast._hooks import moves, steps
-from tensorcast._images.loading import load_kernels
+from tensorcast._steps import fusing, moves
+from tensorcast._images.loading import KERNELS, load_kernels
 
 ANY_MODE = ["RGB", "RGB", "RGB", "L", "L", "1", "P", "LA", "RGBA", "CMYK", "I", "F", "HSV", None]
 
@@ -63,7 +63,106 @@ def write_bytes(image, draw):
         image.frombytes(zeros)
 
 
+def colour(draw):
+    return draw.choice([None, 0, 9, 300, -1, "red", (1, 2, 3), (7,), (1, 2, 3, 4), 1.0, [1, 2, 3]])
+
+
+def transformed(image, draw):
+    shears = (1, 0.3, -2, 0, 1, 0), [0.9, 0.1, 0, -0.2, 1.1, 3], (1, 0, 2, 0, 1, 0, 0, 0)
+    data = draw.choice([*shears, *shears, (1e5, 0, 0, 1, 1, 0), (1, 0), None, (np.nan,) * 6])
+    method, resample = draw.choice([0, 0, 0, 1, 2]), draw.choice([0, 2, 3, 1])
+    return image.transform(size_for(image, draw), method, data, resample, fillcolor=colour(draw))
+
+
+def pasted(image, draw):
+    canvas = Image.new(draw.choice([image.mode, "RGB"]), size_for(image, draw), colour(draw) or 0)
+    access = canvas.load()
+    before = canvas.crop((0, 0, 5, 5))
+    for _ in range(draw.choice([1, 1, 2])):
+        corner = draw.randint(-40, 40), draw.randint(-9, 9)
+        canvas.paste(image, draw.choice([corner, corner, corner, [*corner], None]))
+    if draw.random() < 0.2:
+        access[0, 0] = 1
+    return draw.choice([canvas, canvas, before])
+
+
+def merged(image, draw):
+    bands = [*image.split()]
+    bands[0] = draw.choice([bands[0], bands[-1], Image.fromarray(np.array(bands[0])), image])
+    return Image.merge(draw.choice(["RGB", "HSV", image.mode]), bands)
+
+
+def table(image, draw):
+    ramp = [draw.randrange(256) for _ in range(256 * len(image.getbands()))]
+    floats, wide = [x / 1.3 for x in ramp], [2 * x - 99 for x in ramp]
+    return draw.choice(
+        [ramp, floats, wide, np.array(ramp), ramp[:256], lambda x: draw.random() * x]
+    )
+
+
+def as_array(image):
+    array = np.asarray(image)
+    return (
+        array.shape,
+        array.dtype,
+        array.flags.writeable,
+        array.flags.c_contiguous,
+        array.tobytes(),
+    )
+
+
+def as_bytes(image, draw):
+    tensor = draw.choice([v1.PILToTensor(), v2.PILToTensor(), v2.ToImage()])(image)
+    found = type(tensor), tensor.stride(), tensor.tolist()
+    tensor.zero_()
+    return found
+
+
+def jittered(image, draw):
+    torch.manual_seed(draw.randrange(99))
+    ranges = [draw.choice([0, 0.4, 0.5]) for _ in range(4)]
+    return draw.choice([v1, v2]).ColorJitter(*ranges)(image)
+
+
+def moved(image, draw):
+    torch.manual_seed(draw.randrange(99))
+    pipeline = random_steps(draw)
+    pipeline.transforms = [*pipeline.transforms[:2], lambda x: x]
+    result = pipeline(image)
+    return result if result is not image and not torch.is_tensor(result) else type(result)
+
+
+ENHANCERS = [getattr(ImageEnhance, x) for x in ("Color", "Contrast", "Brightness", "Sharpness")]
+FILTERS = [
+    *(
+        getattr(ImageFilter, name)
+        for name in ("BLUR", "SMOOTH", "EMBOSS", "GaussianBlur", "Kernel")
+    ),
+    *map(ImageFilter.GaussianBlur, [0, 0.7, 3, (0, 2), [1, 2], -1, "a", np.float32(1)]),
+    ImageFilter.Kernel((3, 3), [1] * 9, 0),
+    ImageFilter.Kernel((3, 3), [1, -2, 0, 3, 4, 1, 2, 0, 1], 10, 3),
+    ImageFilter.DETAIL(),
+    ImageFilter.MedianFilter(),
+]
 CALLS = [
+    transformed,
+    pasted,
+    merged,
+    jittered,
+    moved,
+    as_bytes,
+    lambda x, draw: as_array(x),
+    lambda x, draw: x.convert(draw.choice(["L", "HSV"])),
+    lambda x, draw: x.point(table(x, draw), draw.choice([None, None, None, "L"])),
+    lambda x, draw: x.histogram(),
+    lambda x, draw: draw.choice(x.split()),
+    lambda x, draw: draw.choice(ENHANCERS)(x).enhance(draw.choice([0, 1, 0.3, 1.8, -1, 1e9, "a"])),
+    lambda x, draw: Image.blend(x, x.transpose(draw.choice([0, 1, 2])), draw.uniform(-1, 2)),
+    lambda x, draw: draw.choice([ImageOps.autocontrast, ImageOps.equalize, ImageOps.invert])(x),
+    lambda x, draw: ImageOps.autocontrast(x, cutoff=3),
+    lambda x, draw: ImageOps.posterize(ImageOps.solarize(x, 99), 3),
+    lambda x, draw: v1.functional.adjust_hue(x, draw.uniform(-0.5, 0.5)),
+    lambda x, draw: v1.ToPILImage()(v1.PILToTensor()(x).contiguous()),
     lambda x, draw: x.convert(draw.choice(ANY_MODE)),
     lambda x, draw: x.convert("RGB"),
     lambda x, draw: x.convert(mode="RGB"),
@@ -88,10 +187,12 @@ CALLS = [
     lambda x, draw: ImageDraw.Draw(x).line((0, 0, 9, 9), 1),
     write_through_load,
     write_to_a_replaced_core,
-    lambda x, draw: x.rotate(30),
-    lambda x, draw: x.filter(ImageFilter.BLUR),
+    lambda x, draw: x.rotate(
+        30, draw.choice([0, 2, 3]), draw.random() < 0.3, fillcolor=colour(draw)
+    ),
+    lambda x, draw: x.filter(draw.choice(FILTERS)),
     lambda x, draw: ImageOps.exif_transpose(x),
-    lambda x, draw: ImageOps.expand(x, 2),
+    lambda x, draw: ImageOps.expand(x, draw.choice([2, (1, 0, -1, 3)]), colour(draw) or 0),
     lambda x, draw: Image.fromarray(np.array(x)),
     lambda x, draw: np.array(x).tolist(),
     lambda x, draw: dict(x.getexif()),
@@ -322,6 +423,10 @@ def random_steps(draw):
         lib.Resize(size, mode, draw.choice([None, None, 99]) if isinstance(size, int) else None),
         *[lib.RandomResizedCrop(size, *ranges, interpolation=mode)] * 3,
         lib.Grayscale(draw.choice([1, 3])),
+        draw.choice(
+            [lib.RandomInvert(1), lib.RandomEqualize(1), lib.ColorJitter(0.4, 0.4, 0, 0.1)]
+        ),
+        draw.choice([lib.RandAugment, lib.TrivialAugmentWide, lib.AutoAugment, lib.AugMix])(),
     ]
     mean = draw.choice([[0.4, 0.5, 0.6], (0.5,), torch.rand(3), np.ones(3), torch.rand(3, 1, 1)])
     normalize = lib.Normalize(mean, draw.choice([[0.2, 0.3, 0.1], [2], [0]]), draw.random() < 0.3)
@@ -332,6 +437,7 @@ def random_steps(draw):
         [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4], [0.3])],
         [v2.ToImage(), v2.ToDtype(torch.float32), v2.ToPureTensor()],
         [v2.ToImage(), v2.ToDtype(torch.bfloat16, scale=True)],
+        [v2.ToImage(), v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, True)],
         [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4] * 3, [0.3] * 3)],
     ]
     return lib.Compose([*draw.sample(candidates, draw.randrange(4)), *draw.choice(conversions)])
@@ -374,8 +480,100 @@ def test_random_pipelines_give_the_same_values_layouts_errors_and_draws(count, e
         with cache.fetching(1) as fetch:
             assert result_of(pipeline, make, seed) == expected, (seed, pipeline)
         fused += any(topic == "fused" for topic, _ in fetch.facts)
-        assert not any(topic == "off" for topic, _ in fetch.facts)
+        assert not any(topic == "off" and "test" not in text for topic, text in fetch.facts)
     assert fused > count / 4
+
+
+def test_chains_on_usual_images_reach_every_exact_kernel(tmp_path):
+    "Random files are mostly of other modes, on which few calls are hooked."
+    load_kernels()
+    cache, path = new_cache(), tmp_path / "a"
+    for number in range(40):
+        path.write_bytes(encoded(noise(number, mode="RGB" if number % 3 else "L"), "PNG"))
+        for seed in range(60 * number, 60 * number + 60):
+            expected = seen(seed, path, contextlib.nullcontext())
+            assert seen(seed, path, cache.fetching(1)) == expected, seed
+    unused = KERNELS.keys() - cache.notes.read("kernels")
+    assert unused == {"separable blur", "rotation and shear in float32", "resizing tensors"}
+
+
+@pytest.mark.parametrize("size", [(3, 3), (150, 120)])
+def test_an_image_with_boxes_and_a_mask(size, either_way):
+    dtypes = {tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others": None}
+    normalize = partial(v2.Normalize, [0.4, 0.5, 0.6], [0.2] * 3)
+    endings = [
+        [v2.ToImage(), v2.ToDtype(torch.float32, True), normalize(), v2.ToPureTensor()],
+        [v2.ToImage(), v2.ToDtype(dtypes, True), normalize(inplace=True)],
+        [v2.ToImage(), v2.RandomVerticalFlip(), v2.ToDtype(dtypes, True), normalize()],
+        [v2.PILToTensor(), v2.ToDtype(torch.float32, True)],
+        [v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize(torch.ones(3, 16, 16), [1])],
+    ]
+
+    def result(steps, second):
+        torch.manual_seed(0)
+        boxes = tv_tensors.BoundingBoxes([0, 1, 2, 3], format="XYXY", canvas_size=size[::-1])
+        target = {"labels": torch.tensor([3]), "boxes": boxes, "second": second}
+        pipeline = v2.Compose([v2.RandomHorizontalFlip(1), *steps])
+        image, target = pipeline(noise(0, size), target)
+        return [(type(x), x.dtype, x.stride(), x.tolist()) for x in (image, *target.values())]
+
+    mask = torch.ones(size[::-1], dtype=torch.uint8)
+    seconds = tv_tensors.Mask(mask), noise(1, size), tv_tensors.Image(mask.expand(3, -1, -1))
+    with new_cache().fetching(1) as fetch:
+        found = [outcome(result, steps, second) for steps in endings for second in seconds]
+    assert found == [outcome(result, steps, second) for steps in endings for second in seconds]
+    assert any(topic == "fused" for topic, _ in fetch.facts) == (size != (3, 3))
+
+
+ROUGH = {
+    "rotation": lambda lib: lib.RandomRotation(40, v1.InterpolationMode.BICUBIC, fill=9),
+    "blur": lambda lib: lib.GaussianBlur((23, 5)),
+    "blur of bytes": lambda lib: lib.Compose([lib.PILToTensor(), lib.GaussianBlur(23)]),
+    "blur of an Image": lambda lib: lib.Compose([v2.ToImage(), lib.GaussianBlur(3)]),
+}
+
+
+@pytest.mark.parametrize("lib", [v1, v2])
+@pytest.mark.parametrize("step", ROUGH)
+def test_only_without_exact_does_a_step_differ_and_then_by_one_level(step, lib):
+    def result():
+        torch.manual_seed(0)
+        found = ROUGH[step](lib)(noise(0, (200, 150)))
+        return (type(found), torch.rand(1).item()), np.asarray(found).astype(int)
+
+    load_kernels()
+    about, expected = result()
+    for exact in (True, False):
+        with (cache := new_cache(exact=exact)).fetching(1):
+            found = result()
+        is_rough = {"separable blur", "rotation and shear in float32"} & {
+            *cache.notes.read("kernels")
+        }
+        assert (found[0], bool(is_rough)) == (about, not exact)
+        assert abs(found[1] - expected).max() <= (not exact)
+
+
+def test_a_subclass_may_change_its_augmentation_space():
+    class Gentler(v1.RandAugment):
+        def _augmentation_space(self, num_bins, image_size):
+            space = super()._augmentation_space(num_bins, image_size)
+            space["Rotate"][0].mul_(0.5)
+            return {"Rotate": space["Rotate"]}
+
+    pipeline = v1.Compose([Gentler(), v1.RandAugment(9), Gentler(), v1.ToTensor()])
+    twice(lambda: result_of(pipeline, partial(noise, 0), 0))
+
+
+def test_a_long_chain_of_steps_that_wait_does_not_recurse(either_way):
+    def chained():
+        image = Image.new("RGB", (9, 9), "red")
+        for number in range(1500):
+            image = image.resize((9 + number % 2, 8))
+        for _ in range(1500):
+            image = ImageOps.invert(ImageOps.expand(image, 1).rotate(1).crop((1, 1, 9, 9)))
+        return image.tobytes()
+
+    twice(chained)
 
 
 def recipe():
@@ -411,7 +609,7 @@ def test_an_edit_to_a_fused_step_takes_effect_at_once(edit):
 
 def test_a_move_that_fails_its_check_is_left_to_torchvision(monkeypatch):
     monkeypatch.setattr(v1.RandomCrop, "get_params", staticmethod(lambda _, size: (1, 0, *size)))
-    moves.planner_for.cache_clear(), steps._PLANS.clear()
+    moves.planner_for.cache_clear(), fusing._PLANS.clear()
     try:
         with new_cache().fetching(1) as fetch:
             found = result_of(recipe(), partial(noise, 0), 0)

@@ -121,9 +121,9 @@ def test_every_form_of_import_is_seen(source):
 
 
 LAYERS = [["errors"], ["_base"], ["_batch"], ["_convert"], ["_samples"]]
-LAYERS += [["_frameworks", "_pool", "_images"]]
+LAYERS += [["_kernels"], ["_frameworks", "_pool", "_images"]]
 LAYERS += [["_loading"], ["_cache", "_parallel", "_collect", "_amp"]]
-LAYERS += [["_hooks"], ["_fetching"], ["_diagnosis"]]
+LAYERS += [["_hooks"], ["_pillow"], ["_steps"], ["_fetching"], ["_diagnosis"]]
 
 
 def test_a_package_imports_only_those_above_it():
@@ -154,7 +154,9 @@ def test_other_libraries_classes_are_named_in_few_places():
     naming = re.compile(r"lineage\(|Foreign\(|\.__name__ (==|!=) \"_?[A-Z]")
     files = [file for file in PACKAGE.rglob("*.py") if naming.search(file.read_text("utf-8"))]
     places = {file.relative_to(PACKAGE).as_posix() for file in files}
-    others = {each for each in places if not each.startswith(("_frameworks/", "_hooks/"))}
+    others = {
+        each for each in places if not each.startswith(("_frameworks/", "_hooks/", "_steps/"))
+    }
     assert others == {"_base/foreign.py", "_batch/libraries.py"}
 
 

@@ -142,12 +142,18 @@ class Walk:
         try:
             for child in values:
                 if places is not None and (inner := next(places)) is not place:
-                    rule, kept = self.rule, inner.kept
-                    if kept:
-                        rule = rule.spared.get(kept) or rule.sparing(kept)
-                    place, move, (tensor_tag, tag) = inner, rule.move, inner.tags
-                    if inner.matches:
+                    if inner.matches and inner.matches is not self.met:
                         self.met = self.met | inner.matches if self.met else inner.matches
+                    inner_rule = self.rule
+                    if kept := inner.kept:
+                        inner_rule = inner_rule.spared.get(kept) or inner_rule.sparing(kept)
+                        if inner_rule.leaves_plain and type(child) is Tensor:
+                            results.append(child)
+                            continue
+                    place = inner
+                    rule = inner_rule
+                    move = rule.move
+                    tensor_tag, tag = inner.tags
                 cls = type(child)
                 if cls is Tensor or (cls not in SCALARS and kind_of(cls) is TENSOR):
                     key = id(child) + tensor_tag if tensor_tag else id(child)

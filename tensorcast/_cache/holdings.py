@@ -45,14 +45,17 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
     if "-packages" not in function.__code__.co_filename:
         yield from map(function.__globals__.get, function.__code__.co_names)
 
+# %% ../../nbs/internals/cache/55_holdings.ipynb #0cdb916d
+@lru_cache(maxsize=1024)
+def _member_names(cls: type, count: int) -> list[str]:
+    "Of its own data, and of the methods through which an item is made. `count` is that of all."
+    data = [name for name, x in vars(cls).items() if not hasattr(type(x), "__get__")]
+    return [*(name for name in data if not name.startswith("__")), *_ENTRIES]
+
 # %% ../../nbs/internals/cache/55_holdings.ipynb #512647ff
 def _members(cls: type) -> list[Any]:
-    "Its data, and the methods through which an item is made."
-    members = [pair for base in cls.__mro__[:-1] for pair in vars(base).items()]
-    is_data = [not (hasattr(type(x), "__get__") or name[:2] == "__") for name, x in members]
-    return [
-        x for (name, x), keeps in zip(members, is_data, strict=True) if keeps or name in _ENTRIES
-    ]
+    bases = cls.__mro__[:-1]
+    return [vars(base).get(name) for base in bases for name in _member_names(base, len(vars(base)))]
 
 # %% ../../nbs/internals/cache/55_holdings.ipynb #d963bf66
 def _parts(value: Any) -> Iterable[Any]:

@@ -11,6 +11,7 @@ import inspect
 from collections.abc import Callable
 from copy import copy
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -84,23 +85,17 @@ class Settled:
         return move.apply(batch) if move.options.device else batch
 
 # %% ../../nbs/internals/convert/23_hooks.ipynb #f83f316e
+_options_in = attrgetter("device", "non_blocking", "plain", "dtype", "memory_format", *KEEPS)
+
+
 def settled(transfer: Any) -> Settled:
     "The `Settled` for the options that `transfer` has now."
     try:
-        given = (
-            transfer.device,
-            transfer.non_blocking,
-            transfer.plain,
-            transfer.dtype,
-            transfer.memory_format,
-            transfer.keep_type,
-            transfer.keep_dtype,
-            transfer.keep_device,
-        )
+        given = _options_in(transfer)
     except AttributeError as error:
         name = type(transfer).__name__
         raise TensorcastError(f"{name}.__init__ must call `super().__init__(...)`.") from error
-    result: Settled | None = transfer.__dict__.get("_settled")
+    result: Settled | None = transfer._settled
     if result is None or result.given != given:
         result = vars(transfer)["_settled"] = Settled(transfer, given)
     return result

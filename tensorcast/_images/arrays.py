@@ -59,7 +59,7 @@ def look_up(
 
 # %% ../../nbs/internals/images/92_arrays.ipynb #0b0e6ebf
 def core_on(memory: NDArray[np.uint8], mode: str) -> Core:
-    "A core on an array of rows, columns and the bytes of a pixel. It is only for copying."
+    "A core on an array of rows, columns and the bytes of a pixel. No user may get it."
     height, width, depth = memory.shape
     layout = "L" if mode == "1" else mode, width * depth, 1
     return sys.modules["PIL.Image"].core.map_buffer(memory, (width, height), "raw", 0, layout)

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['Tables', 'Colour', 'Matrix', 'NEAREST', 'BILINEAR', 'BICUBIC', 'roughly_interpolated', 'resized',
-           'resized_as_by_torch', 'nearest', 'interpolated', 'mapped', 'histogram', 'blended', 'to_grey', 'to_hsv',
-           'from_hsv', 'jittered', 'filtered', 'blurred', 'blurred_separably']
+           'resized_as_by_torch', 'nearest', 'interpolated', 'mapped', 'histogram', 'stretching', 'equalising',
+           'blended', 'to_grey', 'to_hsv', 'from_hsv', 'jittered', 'filtered', 'blurred', 'blurred_separably']
 
-# %% ../../nbs/internals/images/93_operations.ipynb #a9818b71
-from typing import TYPE_CHECKING, TypeAlias, cast
+# %% ../../nbs/internals/images/93_operations.ipynb #22da8c95
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -93,6 +94,27 @@ def mapped(planes: Planes, tables: Tables) -> Planes:
 @kernel("histograms", "colour.histogram", trials.each_image)
 def histogram(planes: Planes) -> NDArray[np.int64]:
     return np.reshape(_image(planes).histogram(), (-1, 256))
+
+# %% ../../nbs/internals/images/93_operations.ipynb #878aff9e
+def _tables_by(operation: Callable[[Any], Any], planes: Planes) -> Tables:
+    "What a function of `ImageOps` gives to `point`."
+    image = _image(planes)
+    image.point = lambda table: table  # type: ignore[assignment, method-assign, misc]
+    return np.clip(operation(image), 0, 255).astype(np.uint8).reshape(-1, 256)
+
+# %% ../../nbs/internals/images/93_operations.ipynb #47a8d93c
+@kernel("autocontrast", "colour.stretching", trials.each_contrast)
+def stretching(planes: Planes) -> Tables:
+    from PIL.ImageOps import autocontrast
+
+    return _tables_by(autocontrast, planes)
+
+# %% ../../nbs/internals/images/93_operations.ipynb #88960fdf
+@kernel("equalising", "colour.equalising", trials.each_contrast)
+def equalising(planes: Planes) -> Tables:
+    from PIL.ImageOps import equalize
+
+    return _tables_by(equalize, planes)
 
 # %% ../../nbs/internals/images/93_operations.ipynb #f95d2325
 @kernel("blending", "colour.blended", trials.each_blend)

@@ -23,21 +23,14 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/internals/pillow/74_arrays.ipynb #5b7f4cbd
 @hook("PIL.Image", "fromarray")
-def _fromarray(
-    fetch: Fetch, stock: Stock, obj: object, *rest: object, **options: object
-) -> "Image":
+def _fromarray(fetch: Fetch, stock: Stock, obj: object, mode: object = None) -> "Image":
     "Of RGB, which Pillow copies. A grey image shares the array's memory."
-    if (
-        type(obj) is not np.ndarray
-        or rest
-        or options not in ({}, {"mode": None})
-        or not can_defer()
-    ):
+    if type(obj) is not np.ndarray or mode not in (None, "RGB") or not can_defer():
         return NotImplemented
     if obj.dtype != np.uint8 or obj.shape[2:] != (3,) or not obj.size:
         return NotImplemented
     fetch.will_hold(obj.nbytes)
-    return new_image(fetch, whole(Held(obj.copy().transpose(2, 0, 1)), "RGB"), {})
+    return new_image(fetch, whole(Held(obj.copy("K").transpose(2, 0, 1)), "RGB"), {})
 
 # %% ../../nbs/internals/pillow/74_arrays.ipynb #4a204869
 @hook("PIL.Image", "Image.tobytes")

@@ -9,7 +9,7 @@ __all__ = []
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -18,14 +18,17 @@ import numpy as np
 from .._base.foreign import is_image
 from .._hooks.scope import Fetch, Stock, hook
 from .._images.arrays import Planes, core_of, dense, planes_of
+from .._images.loading import Kernel
 from tensorcast._images.operations import (
     Tables,
     blended,
     blurred,
+    equalising,
     filtered,
     from_hsv,
     histogram,
     mapped,
+    stretching,
     to_grey,
     to_hsv,
 )
@@ -145,7 +148,26 @@ def _point(fetch: Fetch, stock: Stock, image: "Image", lut: object, mode: object
         tables = tables[:1]
     return image_like(fetch, image, through(pixels, tables))
 
+# %% ../../nbs/internals/pillow/73_colour.ipynb #c21d2edf
+def _adapted(
+    tables_for: Kernel[[Planes], Tables],
+    fetch: Fetch,
+    stock: Stock,
+    image: "Image",
+    *rest: object,
+    **options: object,
+) -> "Image":
+    if rest or options or not (is_image(image) and tables_for.is_on() and mapped.is_on()):
+        return NotImplemented
+    if not (pixels := waiting_pixels(image)):
+        return NotImplemented
+    return image_like(fetch, image, through(pixels, tables_for(pixels.dense_planes())))
+
 # %% ../../nbs/internals/pillow/73_colour.ipynb #f37b81ee
+hook("PIL.ImageOps", "autocontrast")(partial(_adapted, stretching))
+hook("PIL.ImageOps", "equalize")(partial(_adapted, equalising))
+
+
 @hook("PIL.Image", "blend")
 def _blend(fetch: Fetch, stock: Stock, im1: "Image", im2: "Image", alpha: float) -> "Image":
     if not (is_image(im1) and is_image(im2) and are_moderate([alpha], 1e6)):

@@ -14,7 +14,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
 
 from .._cache.encoding import array_entry, array_in
 from .._cache.files import file_bytes
@@ -25,6 +27,7 @@ from tensorcast._images.arrays import (
     Planes,
     Size,
     core_of,
+    core_on,
     core_with,
     dense,
     memory_of,
@@ -34,7 +37,6 @@ from .._images.pixels import Decoded, Deferred, whole
 from .deferring import can_defer, defer, new_image
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #86d1ab99
@@ -60,6 +62,19 @@ def _taking_truncated(wanted: bool) -> Iterator[None]:
         if differs:
             module.LOAD_TRUNCATED_IMAGES = not wanted
 
+# %% ../../nbs/internals/pillow/71_decoding.ipynb #1bbfa009
+def _decoded(image: "ImageFile") -> Planes:
+    "One plane for a grey file, and otherwise those of RGB."
+    if image.mode not in ("RGB", "L"):
+        return planes_of(image.convert("RGB").im)
+    if image.format not in ("JPEG", "PNG") or not image.tile:
+        image.load()
+        return planes_of(image.im)
+    memory = np.zeros((image.height, image.width, 4 if image.mode == "RGB" else 1), np.uint8)
+    core = image.im = core_on(memory, image.mode)
+    image.load()
+    return memory.transpose(2, 0, 1)[:3] if image.im is core else planes_of(image.im)
+
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #52623d7f
 class _Call(NamedTuple):
     "All that decoding depends on, beside the file's bytes."
@@ -72,20 +87,25 @@ class _Call(NamedTuple):
     settings: tuple[Any, ...]
     takes_truncated: bool
 
+    def _twin(self, data: bytes) -> "ImageFile":
+        twin: Any = self.cls(io.BytesIO(data))
+        twin.seek(self.frame)
+        twin._mode = self.mode
+        twin._size = self.size
+        twin.tile = [*self.tiles]
+        twin.decoderconfig = self.settings
+        twin.load_end = lambda: None
+        return cast("ImageFile", twin)
+
     def core(self, data: bytes) -> Core:
         with unhooked(), _taking_truncated(self.takes_truncated):
-            twin: Any = self.cls(io.BytesIO(data))
-            twin.seek(self.frame)
-            twin._mode = self.mode
-            twin._size = self.size
-            twin.tile = [*self.tiles]
-            twin.decoderconfig = self.settings
-            twin.load_end = lambda: None
+            twin = self._twin(data)
             twin.load()
         return twin.im
 
     def planes(self, data: bytes) -> Planes:
-        return planes_of(self.core(data))
+        with unhooked(), _taking_truncated(self.takes_truncated):
+            return _decoded(self._twin(data))
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #79361612
 def _keep_if_read(fetch: Fetch, source: Decoded, about: object, is_known: bool) -> None:
@@ -282,16 +302,10 @@ def _load_webp(fetch: Fetch, stock: Any, image: Any) -> Any:
 def _opened(data: bytes) -> Any:
     return sys.modules["PIL.Image"].open(io.BytesIO(data))
 
-# %% ../../nbs/internals/pillow/71_decoding.ipynb #68d43c1d
-def _in_rgb_or_grey(image: "Image") -> "Image":
-    "One grey plane serves for RGB too."
-    image.load()
-    return image if image.mode in ("RGB", "L") else image.convert("RGB")
-
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #03bed063
 def _planes_in_rgb(data: bytes, takes_truncated: bool) -> Planes:
     with unhooked(), _taking_truncated(takes_truncated):
-        return planes_of(_in_rgb_or_grey(_opened(data)).im)
+        return _decoded(_opened(data))
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #35a8c9d9
 def _may_warn(image: Any) -> bool:
@@ -304,29 +318,26 @@ def _first_load(fetch: Fetch, key: bytes, data: bytes) -> Any:
     if _may_warn(opened) or not (opened.format == "JPEG" or is_still_png):
         fetch.misses -= 1  # It is looked up again, under another key
         return opened.convert("RGB")
-    with unhooked():
-        opened.load()
-        image = opened._new(opened.im) if opened.mode == "RGB" else opened.convert("RGB")
     if fetch.store.is_full:
-        fetch.nbytes += 3 * image.width * image.height
-        return image
-    size = image.im.size
+        fetch.nbytes += 3 * opened.width * opened.height
+        with unhooked():
+            opened.load()
+            return opened._new(opened.im) if opened.mode == "RGB" else opened.convert("RGB")
+    with unhooked():
+        planes = _decoded(opened) if opened.mode in ("RGB", "L") else None
+        opened.load()
+    size = opened.im.size  # fastai gives the image's own another class
     about = None
     with suppress(ValueError):  # Its `info` is not plain data
-        about = marshal.loads(marshal.dumps((size, image.info)))
+        about = marshal.loads(marshal.dumps((size, opened.info)))
     if about is None or _may_warn(opened):
         fetch.keep(key, Entry([None]))
-        return image
+        return opened.convert("RGB")
     source = _source(
-        fetch,
-        key,
-        None,
-        size,
-        partial(planes_of, opened.im if opened.mode == "L" else image.im),
-        about,
+        fetch, key, None, size, lambda: _decoded(opened) if planes is None else planes, about
     )
     fetch.facts.add(("remembered", "Pillow's decoding"))
-    return new_image(fetch, whole(source, "RGB"), image.info)
+    return new_image(fetch, whole(source, "RGB"), opened.info)
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #f0ae8d3e
 @cache

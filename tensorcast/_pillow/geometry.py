@@ -133,11 +133,11 @@ def _transformed(
 ) -> "Image":
     if not (_is_near(matrix, size) and (sampling := _sampling(fetch, resample))):
         return NotImplemented
+    colour = _colour(image.mode, fill)
     # Pillow is as quick at picking the nearest pixel, so no real image is copied for that.
     pixels = waiting_pixels(image) if resample == NEAREST else pixels_of(fetch, image)
     if pixels is None or not is_size(pixels.size):
         return NotImplemented
-    colour = _colour(pixels.mode, fill)
     planes = pixels.dense_planes()
     if len(colour) < len(planes):
         colour = colour.repeat(3)

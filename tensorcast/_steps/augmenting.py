@@ -44,7 +44,8 @@ def _jittered(fetch: Fetch, image: Any, order: object, factors: Sequence[float |
         return NotImplemented
     planes = jittered(pixels.dense_planes(), tuple(steps), tuple(map(float, numbers)))
     result = image_from(fetch, image, Held(planes), pixels.mode)
-    if factors[0] is not None or factors[1] is not None:  # These blend into a new image
+    brightness, contrast, _, hue = (each is not None for each in factors)
+    if brightness or contrast or (hue and pixels.mode == "RGB"):  # These start from a new image
         result.info = {}
     return result
 
