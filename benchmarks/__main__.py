@@ -27,6 +27,7 @@ GROUPS = {
         "speeding",
         "keeping",
         "caching",
+        "fitting",
         "amp",
         "samples",
         "collecting",

@@ -200,34 +200,6 @@ def ten_times(setup: Setup, folder: Path, fixed: list[Any]) -> Iterator[Row]:
     yield compare("ten times the items", times, at_most=1.1, ours="CachedDataset", **notes)
 
 
-def whole_fit(setup: Setup, folder: Path) -> Iterator[Row]:
-    "Five epochs from an empty cache, with validation."
-    from fastai.vision import all as vision
-
-    from tensorcast.fastai import CacheItems
-
-    files = sorted(folder.glob("*/*"))[::2]
-    dls = vision.ImageDataLoaders.from_path_func(
-        folder,
-        files,
-        vision.parent_label,
-        seed=0,
-        item_tfms=vision.Resize(64),
-        bs=setup.pick(BATCH, 4),
-        num_workers=1,
-    )
-
-    def fit(cached: bool) -> None:
-        convs = [vision.ConvLayer(a, b, stride=2) for a, b in [(3, 16), (16, 32), (32, 64)]]
-        model = nn.Sequential(*convs, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2))
-        learn = vision.Learner(dls, model, cbs=CacheItems(max_bytes=1e10) if cached else None)
-        with learn.no_bar(), learn.no_logging():
-            learn.fit(setup.pick(5, 1))
-
-    times = setup.in_turns({"tensorcast": partial(fit, True), "stock": partial(fit, False)}, ROUNDS)
-    yield compare("fastai, a whole fit of a small model", times, ours="CacheItems()")
-
-
 def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
     centre, to_tensor = [v2.Resize(256), v2.CenterCrop(224)], [v2.PILToTensor()]
     floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.45] * 3, [0.22] * 3)]
@@ -249,11 +221,11 @@ def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
             "PNG validation": row(4.5, TorchWork, pngs, to_tensor + floats, []),
             "ten times the items": lambda _: ten_times(setup, jpegs, centre + to_tensor),
             "fastai, RandomResizedCrop(224)": row(
-                1.7, FastaiWork, jpegs, True, ("RandomResizedCrop", 224)
+                3, FastaiWork, jpegs, True, ("RandomResizedCrop", 224)
             ),
-            "fastai, Resize(224), validation": row(2.2, FastaiWork, jpegs, False, ("Resize", 224)),
+            "fastai, Resize(224), validation": row(3, FastaiWork, jpegs, False, ("Resize", 224)),
             "fastai, Resize(224), squished": row(
-                2.3, FastaiWork, jpegs, True, ("Resize", 224, "squish")
+                3, FastaiWork, jpegs, True, ("Resize", 224, "squish")
             ),
             "fastai, Resize(460)": row(1.4, FastaiWork, jpegs, True, ("Resize", 460)),
             "fastai, Resize(224), aug_transforms": row(
@@ -263,7 +235,6 @@ def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
             "fastai, 32 px PNGs, kept whole": row(
                 2.1, partial(FastaiWork, version=1), pngs, True, None
             ),
-            "fastai, a whole fit": lambda _: whole_fit(setup, jpegs),
         }
         for name, results in rows.items():
             if any(word in name for word in words):

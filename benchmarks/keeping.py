@@ -38,21 +38,21 @@ def starting(setup: Setup, files: Path) -> Row:
 
 
 _LOADING = """
-import psutil, time, torchvision, tensorcast
+import psutil, sys, time, torchvision, tensorcast
 memory, began = psutil.Process().memory_info().rss, time.perf_counter()
-tensorcast._images.loading.load_kernels()
+tensorcast._images.loading.load_kernels(sys.argv[1:] or None)
 print(time.perf_counter() - began, psutil.Process().memory_info().rss - memory)
 """
 
 
-def loading_kernels(setup: Setup, root: str) -> Row:
+def loading_kernels(root: str, case: str, *names: str) -> Row:
     "In a new process. The first has to compile them."
-    environment = os.environ | {"NUMBA_CACHE_DIR": f"{root}/numba"}
-    command = [sys.executable, "-c", _LOADING]
+    environment = os.environ | {"NUMBA_CACHE_DIR": f"{root}/{case}"}
+    command = [sys.executable, "-c", _LOADING, *names]
     runs = [subprocess.check_output(command, env=environment).split() for _ in range(4)]
     compiling, *loading = (float(seconds) for seconds, _ in runs)
     times = {"loading": loading, "compiling": [compiling] * len(loading)}
-    return compare("the kernels", times, "loading", memory=int(runs[-1][1]))
+    return compare(case, times, "loading", memory=int(runs[-1][1]))
 
 
 def write_volumes(folder: Path, count: int) -> None:
@@ -101,7 +101,8 @@ def jobs(setup: Setup, files: Path, *contenders: str) -> dict[str, list[float]]:
 
 def run(setup: Setup) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as root:
-        yield loading_kernels(setup, root)
+        yield loading_kernels(root, "the kernels for a crop and a resize", "resizing", "floats")
+        yield loading_kernels(root, "all kernels")
         jpegs = write_photographs(Path(root, "jpeg"), setup.pick(768, 8))
         yield starting(setup, jpegs)
         times = jobs(setup, jpegs, OURS, FIRST, "stock")

@@ -31,10 +31,10 @@ def run(setup: Setup) -> Iterator[dict[str, Any]]:
     x, y = torch.rand(8, 3, 32, 32), torch.arange(8)
     fields, paths = {"ids": x, "mask": x.clone(), "labels": y}, [f"{i}.png" for i in range(256)]
     cases = {  # The batch, the targets for `Transfer` and `to_device`, and the calls in a round
-        "(x, y) pair": ((x, y), 1.1, 1, 1000),
-        "dict of three tensors": (fields, 1.1, 1, 1000),
-        "detection batch": (detection_batch(), 1.1, 1, 50),
-        "namedtuple": (Batch(x, y, x.clone()), 1.3, None, 1000),
+        "(x, y) pair": ((x, y), 1, 1, 1000),
+        "dict of three tensors": (fields, 1, 1, 1000),
+        "detection batch": (detection_batch(), 1, 1, 50),
+        "namedtuple": (Batch(x, y, x.clone()), 1, None, 1000),
         "256 path strings": ({"x": x, "y": y, "paths": paths}, None, 0.25, 50),
     }
     for case, (batch, *limits, calls) in cases.items():
@@ -52,7 +52,7 @@ def run(setup: Setup) -> Iterator[dict[str, Any]]:
             "accelerate": partial(send_to_device, batch, META, skip_keys=["labels"]),
         }
         times = setup.in_turns(contenders, 41, calls)
-        yield compare(f"Transfer with keep_device, {case}", times, "Transfer", at_most=1.3)
+        yield compare(f"Transfer with keep_device, {case}", times, "Transfer", at_most=1)
 
     pair = TensorImage(x), TensorCategory(y)
     contenders = {"tensorcast": partial(to_plain, pair), "fastai": partial(_cast_tensor, pair)}

@@ -43,17 +43,22 @@ def measure(
     floor: float | None = None,
     peers: dict[str, Any] | None = None,
     max_bytes: int | None = None,
+    exact: bool = True,
     **options: Any,
 ) -> Iterator[Row]:
     "Times are for one item."
     options = {"batch_size": BATCH, "shuffle": True, "num_workers": 1} | options
     stock = DataLoader(dataset, **options)
-    ours = speed_up(stock, max_bytes=max_bytes or next(_BOUNDS))
+
+    def with_empty_cache() -> Any:
+        return speed_up(stock, exact=exact, max_bytes=max_bytes or next(_BOUNDS))
+
+    ours = with_empty_cache()
     loaders = {OURS: ours, "stock": stock}
     loaders |= {peer: DataLoader(each, **options) for peer, each in (peers or {}).items()}
     epochs = {each: partial(epoch, loader) for each, loader in loaders.items()}
     if not stock.persistent_workers:
-        epochs["first"] = lambda: epoch(speed_up(stock, max_bytes=max_bytes or next(_BOUNDS)))
+        epochs["first"] = lambda: epoch(with_empty_cache())
     times = per_batch(setup.in_turns(epochs, ROUNDS), len(dataset))
     first = times.pop("first", None)
     held = ours.dataset._fetch_cache.store.usage().nbytes
@@ -71,8 +76,6 @@ def in_memory(setup: Setup, name: str, dataset: Any, workers: int) -> Iterator[R
 
 
 def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
-    from timm.data import create_transform
-
     load_kernels()  # A job pays for that once, and `keeping` times it
     with tempfile.TemporaryDirectory() as root, warnings.catch_warnings():
         warnings.simplefilter("ignore", TensorcastWarning)  # One row has a full cache
@@ -82,6 +85,8 @@ def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
 
         jpegs = folder("jpeg", setup.pick(1280, 40))
         fewer = folder("fewer", setup.pick(640, 8))
+        few = folder("few", setup.pick(192, 8))
+        grey = folder("grey", setup.pick(192, 8), (1024, 1024), "png", "L")
         pngs = folder("png", setup.pick(10_240, 40), (32, 32), "png")
         large = folder("large", setup.pick(32, 2), (4000, 3000))
 
@@ -92,13 +97,17 @@ def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
             }
             return row(name, ImageFolder(files, classic(*steps())), floor, peers, **options)
 
+        def recipe(
+            files: Callable[[], Path], steps: Callable[[], Any], *floor: float, **options: Any
+        ) -> Callable[[str], Iterator[Row]]:
+            return lambda name: row(name, ImageFolder(files(), steps()), *floor, **options)
+
         def crops() -> ImageFolder:
             return ImageFolder(jpegs(), classic(*training()))
 
         row = partial(measure, setup)
         in_v2 = v2.Compose([*training(v2), v2.ToImage(), *recipes.v2_floats()])
-        rand_augment = create_transform(224, is_training=True, auto_augment="rand-m9-mstd0.5")
-        jitter = classic(*training(), transforms.ColorJitter(0.4, 0.4, 0.4, 0.1))
+        auto_augment = transforms.AutoAugment(transforms.AutoAugmentPolicy.CIFAR10)
         count = setup.pick(20_000, 64)
         tensors = TensorDataset(torch.rand(count, 64), torch.arange(count))
         rows: dict[str, Callable[[str], Iterator[Row]]] = {
@@ -111,12 +120,24 @@ def run(setup: Setup, words: tuple[str, ...] = ("",)) -> Iterator[Row]:
             "an image and its mask": lambda x: row(x, recipes.paired(jpegs()), 3.6),
             "OpenCV and albumentations": lambda x: row(x, recipes.kaggle(jpegs()), 3),
             "Hugging Face's with_transform": lambda x: row(x, recipes.hugging_face(jpegs()), 4),
-            "decode_image and v2": lambda x: row(x, recipes.on_tensors(jpegs(), training), 2.8),
+            "decode_image and v2": lambda x: row(x, recipes.on_tensors(jpegs(), training), 4),
             "random crops, no room for a cache": lambda x: row(x, crops(), 1.7, max_bytes=1),
             "random crops, persistent workers": lambda x: row(x, crops(), persistent_workers=True),
             "random crops, in v2": lambda x: row(x, ImageFolder(fewer(), in_v2)),
-            "timm's recipe with RandAugment": lambda x: row(x, ImageFolder(fewer(), rand_augment)),
-            "random crops with ColorJitter": lambda x: row(x, ImageFolder(fewer(), jitter)),
+            "recipe: ColorJitter": recipe(fewer, recipes.jitter, 5),
+            "recipe: TrivialAugment": recipe(fewer, recipes.trivial, 4.2),
+            "recipe: timm's RandAugment": recipe(fewer, recipes.timms, 4),
+            "recipe: torchvision's RandAugment": recipe(fewer, recipes.rand_augment, 4),
+            "recipe: torchvision's reference, in v2": recipe(fewer, recipes.reference_v2, 4),
+            "recipe: two views": recipe(fewer, recipes.two_views, 4),
+            "recipe: eight views": recipe(few, recipes.multi_crop, 4),
+            "recipe: SimCLR": recipe(few, recipes.simclr),
+            "recipe: SimCLR, exact=False": recipe(few, recipes.simclr, 4, exact=False),
+            "recipe: X-rays": recipe(grey, recipes.x_rays, 4),
+            "recipe: detection": lambda x: row(x, recipes.detection(few()), 4),
+            "recipe: AutoAugment at 32 px": lambda x: row(
+                x, recipes.cifar(pngs(), auto_augment), batch_size=128
+            ),
             "12 megapixels, centre crop": lambda x: row(
                 x, ImageFolder(large(), classic(*validation())), batch_size=8
             ),

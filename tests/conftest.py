@@ -1,6 +1,8 @@
+import faulthandler
 import gc
 import multiprocessing
 import os
+import signal
 
 import pytest
 import torch
@@ -35,3 +37,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.originalname != "test_notebook":
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_configure():
+    faulthandler.register(signal.SIGUSR2, os.dup(2))  # Forked workers inherit it
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(call):
+    "After a timeout, show where this process and its workers are."
+    if call.excinfo and str(call.excinfo.value).startswith("Timeout"):
+        for process in [multiprocessing.current_process(), *multiprocessing.active_children()]:
+            os.kill(process.pid, signal.SIGUSR2)

@@ -26,8 +26,8 @@ from torchvision import tv_tensors
 from torchvision.datasets import folder
 from torchvision.transforms import v2
 
-from tensorcast._steps import fusing, moves
 from tensorcast._images.loading import KERNELS, load_kernels
+from tensorcast._steps import fusing, moves
 
 ANY_MODE = ["RGB", "RGB", "RGB", "L", "L", "1", "P", "LA", "RGBA", "CMYK", "I", "F", "HSV", None]
 

@@ -88,7 +88,7 @@ roughly_interpolated = Kernel(
 def mapped(planes: Planes, tables: Tables) -> Planes:
     "Each byte's entry in its channel's table. One plane may serve three tables, and the reverse."
     rows = np.arange(len(tables)).reshape(-1, 1, 1)
-    return cast(Planes, tables[rows, planes])
+    return tables[rows, planes]
 
 # %% ../../nbs/internals/images/93_operations.ipynb #edb2187a
 @kernel("histograms", "colour.histogram", trials.each_image)
@@ -96,11 +96,12 @@ def histogram(planes: Planes) -> NDArray[np.int64]:
     return np.reshape(_image(planes).histogram(), (-1, 256))
 
 # %% ../../nbs/internals/images/93_operations.ipynb #878aff9e
-def _tables_by(operation: Callable[[Any], Any], planes: Planes) -> Tables:
+def _tables_by(operation: Callable[["Image"], Any], planes: Planes) -> Tables:
     "What a function of `ImageOps` gives to `point`."
     image = _image(planes)
     image.point = lambda table: table  # type: ignore[assignment, method-assign, misc]
-    return np.clip(operation(image), 0, 255).astype(np.uint8).reshape(-1, 256)
+    entries: NDArray[np.int64] = np.clip(operation(image), 0, 255)
+    return entries.astype(np.uint8).reshape(-1, 256)
 
 # %% ../../nbs/internals/images/93_operations.ipynb #47a8d93c
 @kernel("autocontrast", "colour.stretching", trials.each_contrast)

@@ -57,6 +57,6 @@ def array_at(address: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
 
 # %% ../../nbs/internals/kernels/90_compiling.ipynb #68826f3e
 @helper
-def to_byte(value: float) -> np.int32:
+def to_byte(value: float | np.float32) -> np.int32:
     "Clipped, and then rounded down, as in Pillow."
     return np.int32(min(max(value, np.float32(0)), np.float32(255)))

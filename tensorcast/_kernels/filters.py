@@ -80,7 +80,7 @@ def _three_boxes(source: Bytes, result: Bytes, sigma: float32) -> None:
 
 # %% ../../nbs/internals/kernels/95_filters.ipynb #247ccc6d
 @compiled(f"u1[:, :, ::1]({DENSE}, f4, f4)")
-def blurred(planes: Bytes, across: float, down: float) -> Bytes:
+def blurred(planes: Bytes, across: float32, down: float32) -> Bytes:
     "With these standard deviations."
     channels, height, width = planes.shape
     result = np.empty(planes.shape, uint8)

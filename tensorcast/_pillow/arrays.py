@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/internals/pillow/74_arrays.ipynb #5b7f4cbd
 @hook("PIL.Image", "fromarray")
+@hook("torchvision.transforms.functional", "_Image_fromarray")
 def _fromarray(fetch: Fetch, stock: Stock, obj: object, mode: object = None) -> "Image":
     "Of RGB, which Pillow copies. A grey image shares the array's memory."
     if type(obj) is not np.ndarray or mode not in (None, "RGB") or not can_defer():

@@ -101,8 +101,9 @@ _STEADY = {"JPEG", "MPO", "PNG", "WEBP", "BMP"}  # Loading any other may change 
 
 
 def is_loaded(image: Any) -> bool:
+    "A closed image is not: its core is an object that only raises."
     attributes = vars(image)
-    return attributes.get("_im") is not None and not attributes.get("tile")
+    return hasattr(type(attributes.get("_im")), "mode") and not attributes.get("tile")
 
 # %% ../../nbs/internals/pillow/70_deferring.ipynb #34b643ec
 def waiting_pixels(image: Any, modes: tuple[str, ...] = ("RGB", "L")) -> Pixels | None:

@@ -105,7 +105,8 @@ def _paste(
     if not pixels or pixels.mode != canvas.mode:
         return NotImplemented
     deferred: Any = image._im
-    padding = partial(placed, pixels.own_planes(), *box, canvas.source.colour)
+    left, top = box
+    padding = partial(placed, pixels.own_planes(), left, top, canvas.source.colour)
     deferred.pixels = whole(Computed(canvas.size, padding), canvas.mode)
     fetch.will_hold(3 * image.width * image.height)
     return None
@@ -124,7 +125,9 @@ def _sampling(fetch: Fetch, resample: int) -> Callable[..., Planes] | None:
         return nearest if nearest.is_on() else None
     kernel = interpolated if fetch.exact else roughly_interpolated
     if resample in (BILINEAR, BICUBIC) and kernel.is_on():
-        return lambda *arguments: kernel(*arguments, resample == BICUBIC)
+        return lambda planes, matrix, fill, box: kernel(
+            planes, matrix, fill, box, resample == BICUBIC
+        )
     return None
 
 # %% ../../nbs/internals/pillow/72_geometry.ipynb #16e3c850
@@ -163,7 +166,11 @@ def _transform(
     if image.mode not in ("RGB", "L") or not (is_size(size) and isinstance(resample, int)):
         return NotImplemented
     colour = 0 if fillcolor is None else fillcolor
-    return _transformed(fetch, image, tuple(size), tuple(map(float, data)), resample, colour)
+    info = image.info.copy()  # Pillow copies it before it loads the file, which may add to it
+    result = _transformed(fetch, image, tuple(size), tuple(map(float, data)), resample, colour)
+    if result is not NotImplemented:
+        result.info = info
+    return result
 
 # %% ../../nbs/internals/pillow/72_geometry.ipynb #ec03cea9
 def _traits(pixels: Pixels, size: Size) -> set[object]:

@@ -74,7 +74,8 @@ def _jitter_v2(
 
 # %% ../../nbs/internals/steps/77_augmenting.ipynb #40999dba
 _AUTOMATIC = Foreign(
-    "torchvision.AutoAugment torchvision.RandAugment torchvision.TrivialAugmentWide torchvision.AugMix"
+    "torchvision.AutoAugment torchvision.RandAugment torchvision.TrivialAugmentWide "
+    "torchvision.AugMix"
 )
 _SPACES: dict[object, dict[str, tuple[Tensor, bool]]] = {}
 

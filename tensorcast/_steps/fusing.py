@@ -135,15 +135,15 @@ def _table_for(conversions: Sequence[Any], form: _Form) -> _Table | None:
 class _Plan:
     def __init__(self, steps: Sequence[Any], of_tensor: bool, fetch: Fetch) -> None:
         self.steps = steps
-        moving = [step for step in steps if is_move(type(step))]
-        self.conversions = steps[len(moving) :]
+        classes: list[type] = [*filter(is_move, map(type, steps))]
+        moving = steps[: len(classes)]
+        self.conversions = steps[len(classes) :]
         is_plain = not any(forward_hooks(steps)) and not any("forward" in vars(x) for x in steps)
         self.moves = moves_for(moving, of_tensor) if is_plain else None
-        classes: list[type] = [*map(type, moving)]
         for cls in classes:
             if planner_for(cls) is None:
                 fetch.facts.add(("off", f"{cls.__name__} is not fused: it failed its check"))
-        self.pads = any(getattr(step, "padding", None) for step in moving if self.moves)
+        self.pads = any(getattr(step, "padding", None) is not None for step in moving)
         self.fact = "fused", ", ".join(type(step).__name__ for step in steps)
         self.tables: dict[_Form, _Table | None] = {}
         settings = [
@@ -214,6 +214,22 @@ def is_fusable(cls: type) -> bool:
     is_known = _is_pillows(cls) or cls is Tensor or _IMAGE_TENSOR.includes(cls)
     return is_known and has_usual_defaults()
 
+# %% ../../nbs/internals/steps/76_fusing.ipynb #8f07fb6f
+def _tensors_start(plan: _Plan, tensor: Tensor) -> Pixels | None:
+    "The pixels, if the plan ends with conversions that take them."
+    pixels = tensors_pixels(tensor) if plan.conversions else None
+    return pixels if pixels and plan.table(_form_of(type(tensor), pixels)) else None
+
+# %% ../../nbs/internals/steps/76_fusing.ipynb #9d3683a6
+def _images_start(fetch: Fetch, plan: _Plan, image: Any) -> Pixels | None:
+    "The pixels, if the plan can run on them. A file is loaded only if the steps would load it."
+    if plan.conversions:
+        form = _FORMS.get(image.mode)
+        return pixels_of(fetch, image) if form and plan.table(form) else None
+    if plan.pads and image.info:  # Padding drops it, and the next step would see that
+        return None
+    return waiting_pixels(image)
+
 # %% ../../nbs/internals/steps/76_fusing.ipynb #3a01f0f8
 def _fused(fetch: Fetch, steps: Sequence[Any], value: Any) -> tuple[Any, int]:
     "The value after as many of these steps as can be fused, and their number."
@@ -226,11 +242,8 @@ def _fused(fetch: Fetch, steps: Sequence[Any], value: Any) -> tuple[Any, int]:
         return value, 0
     if plan.moves and not (of_tensor or is_loaded(value)):
         return value, 0  # A step draws first, and only then meets a damaged file
-    if plan.conversions:
-        start = tensors_pixels(value) if of_tensor else pixels_of(fetch, value)
-    else:  # The next step sees the image, and padding drops its `info`
-        start = None if of_tensor or (plan.pads and value.info) else waiting_pixels(value)
-    if start is None or (plan.conversions and not plan.table(_form_of(cls, start))):
+    start = _tensors_start(plan, value) if of_tensor else _images_start(fetch, plan, value)
+    if start is None:
         return value, 0
     pixels = start
     done = 0
@@ -276,7 +289,7 @@ _CONVERSIONS = Foreign(
 
 @lru_cache(maxsize=256)
 def _ends(classes: tuple[type, ...]) -> list[int]:
-    "For each place: the end of the moves and then conversions that begin there. It may be the place."
+    "For each place: the end of the moves and then conversions that begin there, if any do."
     kinds = "".join(
         "c" if _CONVERSIONS.includes(x) else "m" if is_move(x) else "-" for x in classes
     )
@@ -304,12 +317,10 @@ def _run_on_several(fetch: Fetch, steps: Sequence[Any], inputs: Any) -> Any:
     place = 0
     while place < len(ends):
         end = ends[place]
-        are_conversions = end > place and not is_move(type(steps[place]))
-        if (
-            are_conversions
-            and type(inputs) is tuple
-            and (outputs := _converted(fetch, steps[place:end], inputs))
-        ):
+        cls: type = type(steps[place])
+        may_fuse = end > place and not is_move(cls) and type(inputs) is tuple
+        outputs = _converted(fetch, steps[place:end], inputs) if may_fuse else None
+        if outputs:
             inputs = outputs
             place = end
         else:
