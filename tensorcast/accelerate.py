@@ -9,12 +9,12 @@ __all__ = ['prepare_loader']
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from ._base.arguments import DeviceLike
 from ._base.torch_private import kept_iterator
+from ._base.types import AnyLoader, BatchT
 from ._convert.hooks import Steps
 from ._convert.second_move import warn_of_second_move
 from ._loading.deferring import DeferringCollate
@@ -30,15 +30,14 @@ except ModuleNotFoundError as error:
         'pip install ".[accelerate]"'
     ) from error
 
-# %% ../nbs/api/23_accelerate.ipynb #b190197b
-T = TypeVar("T")
-
 # %% ../nbs/api/23_accelerate.ipynb #f860efa8
 def prepare_loader(
     accelerator: Accelerator,  # It shards the loader, and saves its state
-    loader: DataLoader[T],  # A torch DataLoader, in place of passing it to `accelerator.prepare`
+    loader: DataLoader[
+        BatchT
+    ],  # A torch DataLoader, in place of passing it to `accelerator.prepare`
     transfer: Transfer | DeviceLike | None = None,  # By default, move to its device and strip
-) -> DataLoader[T]:
+) -> DataLoader[BatchT]:
     "`accelerator.prepare(loader)`, with each batch moved once, by `transfer`."
     if not isinstance(accelerator, Accelerator) or not isinstance(loader, DataLoader):
         raise TensorcastError(
@@ -52,11 +51,11 @@ def prepare_loader(
     if accelerator.num_processes > 1:
         remedy = "Under DDP, set `model.device_ids = None` on the prepared model to stop that."
         warn_of_second_move(Steps(transfer, device), "the model that accelerate wraps", remedy)
-    result: DataLoader[T] = with_steps(accelerator, loader, partial(Steps, transfer, device))
+    result: DataLoader[BatchT] = with_steps(accelerator, loader, partial(Steps, transfer, device))
     return result
 
 # %% ../nbs/api/23_accelerate.ipynb #7b2d126b
-def _refuse_dispatch(accelerator: Accelerator, loader: Any) -> None:
+def _refuse_dispatch(accelerator: Accelerator, loader: AnyLoader) -> None:
     # In dispatch mode, the default for a stream, one rank reads and moves every batch. In a single
     # process `with_steps` can replace that mode with no change to the batches.
     streams = isinstance(loader.dataset, IterableDataset) and accelerator.num_processes > 1
@@ -69,7 +68,9 @@ def _refuse_dispatch(accelerator: Accelerator, loader: Any) -> None:
         )
 
 # %% ../nbs/api/23_accelerate.ipynb #b2e37f5b
-def with_steps(accelerator: Accelerator, loader: Any, steps: Callable[[], Steps]) -> Any:
+def with_steps(
+    accelerator: Accelerator, loader: AnyLoader, steps: Callable[[], Steps]
+) -> AnyLoader:
     "`loader` as `accelerator` prepares it, with its batches taken through `steps()`."
     if accelerator.distributed_type is DistributedType.XLA:
         raise TensorcastError("XLA has a loader of its own. Call a `Transfer` on each batch.")

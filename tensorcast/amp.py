@@ -37,6 +37,7 @@ from ._amp.scaling import LossScaler
 from ._amp.updates import Misses, is_free_to_read, kept_out, read_norm, unscale
 from ._base.arguments import DtypeLike, as_count, as_dtype, as_flag, as_positive
 from ._base.torch_private import is_joining, unwrap
+from ._base.types import Reduced
 from .boundary import Casts, require_casts
 from .errors import TensorcastError, warn
 
@@ -69,15 +70,20 @@ class AmpStepper:
         wait: bool = True,  # Wait for an accelerator in each update, to skip a bad one entirely
         updates_per_epoch: int | None = None,  # For a scheduler of timm's that counts epochs
     ) -> None:
-        self.model, self.scheduler, self.clip_norm = model, scheduler, clip_norm
+        self.model = model
+        self.scheduler = scheduler
+        self.clip_norm = clip_norm
         self.optimizer: Any = optimizer
-        self.dtype, self.accumulate = as_dtype(dtype), as_count("accumulate", accumulate)
+        self.dtype = as_dtype(dtype)
+        self.accumulate = as_count("accumulate", accumulate)
         half = as_flag("half_weights", half_weights) and self.dtype is not torch.float32
         if updates_per_epoch is not None:
             self.updates_per_epoch = as_count("updates_per_epoch", updates_per_epoch)
         check_parts(model, optimizer, scheduler, half, self.updates_per_epoch)
-        trained, scaled = parameters_of(optimizer), self.dtype is torch.float16
-        self.half_weights, self._reduction = half, Reduction(model, trained)
+        trained = parameters_of(optimizer)
+        scaled = self.dtype is torch.float16
+        self.half_weights = half
+        self._reduction = Reduction(model, trained)
         _check_numbers(self.dtype, half, trained, clip_norm)
         check_wrappers(model, self._reduction, half, scaled or clip_norm is not None)
         self._first = next(model.parameters())
@@ -89,8 +95,11 @@ class AmpStepper:
             for norm in norms_in_float32(unwrap(model)):
                 require_casts(norm, Casts(torch.float32, self.dtype, plain=False))
         self._masters = Masters(unwrap(model), optimizer, self.dtype) if half else None
-        self._group, self._inside, self._updates = Group(), False, 0
-        self.wait, self._misses = as_flag("wait", wait), Misses(self)
+        self._group = Group()
+        self._inside = False
+        self._updates = 0
+        self.wait = as_flag("wait", wait)
+        self._misses = Misses(self)
         for each in listed(optimizer):
             with suppress(AttributeError):  # Some wrappers of optimizers take no hooks
                 each.register_step_pre_hook(partial(_refuse_open_group, weakref.ref(self)))
@@ -106,8 +115,7 @@ class AmpStepper:
 
     def attach(
         self,
-        ddp: nn.Module
-        | None,  # The wrapper, compiled or not. `None` if each process has its own model
+        ddp: nn.Module | None,  # The wrapper, compiled or not. `None` for a model in each process
     ) -> None:
         "Take over the synchronisation of the DDP wrapper that was put around the model."
         if ddp is None:
@@ -117,7 +125,8 @@ class AmpStepper:
         if not any(p is self._first for wrapper in found.wrappers for p in wrapper.parameters()):
             raise TensorcastError("`attach` takes the DDP wrapper around this stepper's model.")
         refuse_prepared(ddp)
-        self._reduction.wrappers, self._reduction.ddp = found.wrappers, found.ddp
+        self._reduction.wrappers = found.wrappers
+        self._reduction.ddp = found.ddp
         if self._masters:  # DDP has sent the first rank's weights, but only their half
             for master in self._masters.of.values():
                 distributed.broadcast(master.detach(), group=found.ddp.process_group, group_src=0)
@@ -143,7 +152,8 @@ class AmpStepper:
             self._reduction.forward(self._closes()),
             torch.autocast(self._device.type, self.dtype if mixed else None, enabled=mixed),
         ):
-            outer, self._inside = self._inside, True
+            outer = self._inside
+            self._inside = True
             try:
                 yield
             finally:
@@ -165,7 +175,9 @@ class AmpStepper:
         _check_step(self, loss, size is not None)
         if self._masters:
             self._masters.refresh(thorough=False)
-        group, closes, holders = self._group, self._closes(), holders_of(self)
+        group = self._group
+        closes = self._closes()
+        holders = holders_of(self)
         group.resume(holders)
         try:
             _backward(self, loss, size, closes)
@@ -228,7 +240,9 @@ class AmpStepper:
         load_state(self, state)
 
 # %% ../nbs/api/14_amp.ipynb #e5a0e5c5
-def _check_numbers(dtype: torch.dtype, half: bool, trained: list[Tensor], clip_norm: Any) -> None:
+def _check_numbers(
+    dtype: torch.dtype, half: bool, trained: list[Tensor], clip_norm: object
+) -> None:
     "float16 parameters need masters: unscaling in float16 would lose what scaling has saved."
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise TensorcastError(f"`dtype` must be float16, bfloat16 or float32, not {dtype}.")
@@ -243,22 +257,24 @@ def _check_numbers(dtype: torch.dtype, half: bool, trained: list[Tensor], clip_n
         )
 
 # %% ../nbs/api/14_amp.ipynb #ba4e1866
-def _refuse_open_group(stepper: Any, *arguments: Any) -> None:
+def _refuse_open_group(stepper: Any, *arguments: object) -> None:
     "A step of the user's own would apply part of a group, with gradients that are still scaled."
-    if (owner := stepper()) is not None and owner._group.count:
+    owner = stepper()
+    if owner is not None and owner._group.count:
         raise TensorcastError(
             "the optimizer was stepped in the middle of a group. Remove the call of "
             "`optimizer.step`: the stepper's `step` makes it."
         )
 
 # %% ../nbs/api/14_amp.ipynb #26943669
-def _check_step(stepper: "AmpStepper", loss: Any, weighted: bool) -> None:
+def _check_step(stepper: "AmpStepper", loss: object, weighted: bool) -> None:
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise TensorcastError(
             "`loss` must be a tensor of one element that requires gradients. Reduce it with "
             "`mean` or `sum`, and compute it outside `no_grad`."
         )
-    reduction, outside = stepper._reduction, stepper._group.last is None
+    reduction = stepper._reduction
+    outside = stepper._group.last is None
     if stepper._inside or (reduction.ddp and outside):
         raise TensorcastError(
             "compute the loss inside `with stepper.autocast():`, and call `step` after it."
@@ -282,7 +298,9 @@ def _check_step(stepper: "AmpStepper", loss: Any, weighted: bool) -> None:
 # %% ../nbs/api/14_amp.ipynb #d9593eee
 def _backward(stepper: "AmpStepper", loss: Tensor, size: Weight | None, closes: bool) -> None:
     "Add a micro-batch's share to the group's gradients."
-    group, reduction, device = stepper._group, stepper._reduction, stepper._device
+    group = stepper._group
+    reduction = stepper._reduction
+    device = stepper._device
     collective = reduction.happens(closes)
 
     def over_ranks(weight: Weight) -> Weight:
@@ -314,12 +332,15 @@ def _backward(stepper: "AmpStepper", loss: Tensor, size: Weight | None, closes: 
 # %% ../nbs/api/14_amp.ipynb #c46e3a42
 def _update(stepper: "AmpStepper", group: Group) -> StepResult:
     "End `group`. The schedulers come last, so that the update is whole even if one raises."
-    masters, scaler, clip = stepper._masters, stepper.scaler, stepper.clip_norm
+    masters = stepper._masters
+    scaler = stepper.scaler
+    clip = stepper.clip_norm
     trained = [p for p in parameters_of(stepper.optimizer) if p.grad is not None]
     norm = total = unscale(trained, group.scale or 1.0)
     bad = None  # A tensor, if the device decides
     if (stepper.wait and not total.is_meta) or scaler.is_enabled() or is_free_to_read(total):
-        if (norm := read_norm(total, group.unit, masters)) is None:
+        norm = read_norm(total, group.unit, masters)
+        if norm is None:
             return StepResult(False, False, None)
         if not trained:
             raise TensorcastError("the loss depends on none of the optimizer's parameters.")
@@ -372,5 +393,5 @@ class _Unread(StepResult):
     def __repr__(self) -> str:
         return repr(StepResult(*self))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return StepResult, tuple(self)

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._base.arguments import DtypeLike, as_dtype, as_flag
 from ._base.torch_private import compiled_only_inline, never_compiled, unwrap
+from ._base.types import Args, Batch, Kwargs
 from ._batch.patterns import Pattern, Patterns, as_patterns
 from ._batch.walk import Walk
 from ._convert.compiled import TracedConversion
@@ -63,8 +64,9 @@ class CastHooks:
         inputs = Options(plain=casts.plain, dtype=casts.inputs)
         return Conversion(inputs, keep), Conversion(Options(dtype=casts.outputs), keep)
 
-    def convert(self, batch: Any, outputs: bool) -> Any:
-        conversion = self.conversions[outputs]
+    def convert(self, batch: Batch, outputs: bool) -> Batch:
+        of_inputs, of_outputs = self.conversions
+        conversion = of_outputs if outputs else of_inputs
         keep = conversion.patterns
         if keep.unchecked:  # A glob is a typo if it matches on neither side of the first call
             keep.unchecked -= keep.found_in(batch)
@@ -74,7 +76,7 @@ class CastHooks:
 
     convert_outside_graph = never_compiled(convert)
 
-    def cast(self, batch: Any, outputs: bool) -> Any:
+    def cast(self, batch: Batch, outputs: bool) -> Batch:
         if not is_dynamo_compiling():
             return self.convert(batch, outputs)
         options = Options(dtype=self.casts.outputs if outputs else self.casts.inputs)
@@ -83,43 +85,49 @@ class CastHooks:
         return result if traced.complete else self.convert_outside_graph(batch, outputs)
 
     @compiled_only_inline
-    def before(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def before(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
         names = [*self.names[: len(args)], *range(len(self.names), len(args))]
         arguments = dict(zip(names, args, strict=True))
         if any(name in arguments for name in kwargs):  # `forward` will say what is wrong
             return args, kwargs
-        arguments = self.cast(arguments | kwargs, False)
+        arguments = self.cast(arguments | kwargs, outputs=False)
         return tuple(arguments[name] for name in names), {key: arguments[key] for key in kwargs}
 
     @compiled_only_inline
-    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self.cast(output, True)
+    def after(self, module: nn.Module, args: Args, output: Batch) -> Batch:
+        return self.cast(output, outputs=True)
 
 # %% ../nbs/api/07_boundary.ipynb #9ca4a3ed
 # A module keeps its hooks, the casts that the user asked for, and those that its weights need.
-_HOOKS, _ASKED, _NEEDED = "_tensorcast_hooks", "_tensorcast_asked", "_tensorcast_needed"
+_HOOKS = "_tensorcast_hooks"
+_ASKED = "_tensorcast_asked"
+_NEEDED = "_tensorcast_needed"
 
 
 def _set_casts(module: nn.Module, casts: Casts | None) -> None:
     state = vars(module)
-    if old := state.pop(_HOOKS, None):
+    old = state.pop(_HOOKS, None)
+    if old:
         for handle in old.handles:
             handle.remove()
-    state[_ASKED], needed = casts, state.get(_NEEDED)
+    state[_ASKED] = casts
+    needed = state.get(_NEEDED)
     if casts and needed:
-        inputs, outputs = casts.inputs or needed.inputs, casts.outputs or needed.outputs
+        inputs = casts.inputs or needed.inputs
+        outputs = casts.outputs or needed.outputs
         casts = replace(casts, inputs=inputs, outputs=outputs)
-    if effective := casts or needed:
+    effective = casts or needed
+    if effective:
         state[_HOOKS] = CastHooks(module, effective)
 
 # %% ../nbs/api/07_boundary.ipynb #011955fa
-def _modules(model: Any) -> list[nn.Module]:
+def _modules(model: object) -> list[nn.Module]:
     "The modules that get called: a container without a `forward` stands for its members."
     if type(model) is torch.jit.RecursiveScriptModule:  # type: ignore[attr-defined]
         raise TensorcastError("a scripted module takes no hooks. Put it in an nn.Sequential.")
     if (
         isinstance(model, nn.Module)
-        and getattr(model.forward, "__func__", 0) is not nn.Module.forward
+        and getattr(model.forward, "__func__", None) is not nn.Module.forward
     ):
         return [model]
     if isinstance(model, Mapping):
@@ -144,7 +152,8 @@ class CastHandle:
     "What `cast_forward` returns."
 
     def __init__(self, modules: list[nn.Module], casts: Casts) -> None:
-        self._earlier, self._casts = {each: vars(each).get(_ASKED) for each in modules}, casts
+        self._earlier = {each: vars(each).get(_ASKED) for each in modules}
+        self._casts = casts
         for module in self._earlier:
             _set_casts(module, casts)
 

@@ -12,12 +12,13 @@ from contextlib import suppress
 from functools import wraps
 from multiprocessing.context import get_spawning_popen
 from types import MethodType
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from ._base.foreign import ARROW_DATASET, package_of
 from ._base.randomness import random_state_kept
+from ._base.types import AnyDataset, Index, Item, Step
 from ._batch.kinds import SCALARS
 from ._cache.encoding import copy_of
 from ._cache.options import Options, PathLike
@@ -33,7 +34,7 @@ class CachedDataset(Served, Dataset[Any]):
 
     def __init__(
         self,
-        dataset: Any,  # A map-style dataset
+        dataset: AnyDataset,  # A map-style dataset
         transform: Callable[[Any], Any] | None = None,  # Gets a copy of the whole item each time
         *,
         max_bytes: float | None = None,  # By default, half the free disk or memory
@@ -59,21 +60,22 @@ class CachedDataset(Served, Dataset[Any]):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Index) -> Item:
         if isinstance(index, str) and ARROW_DATASET.covers(type(self.dataset)):
             return self.dataset[index]  # A column, and not an item
-        return self._fetch_cache.one_by_one([index], self.transform and self._transformed)[0]
+        return self._fetch_cache.one_by_one([index], self._finish())[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         if type(self).__getitem__ is not CachedDataset.__getitem__:
             return [self[index] for index in indices]
         asked = self if type(self) is CachedDataset else None  # A subclass may keep the items
-        items: list[Any] = self._fetch_cache.batch(
-            indices, self.transform and self._transformed, asked
-        )
+        items: list[Any] = self._fetch_cache.batch(indices, self._finish(), asked)
         return items
 
-    def _transformed(self, item: Any) -> Any:
+    def _finish(self) -> Callable[[Any], Any] | None:
+        return None if self.transform is None else self._transformed
+
+    def _transformed(self, item: Item) -> Item:
         transform: Any = self.transform
         item = _own_copy(item)
         if self._checked > 3 or package_of(type(transform)) not in ("torchvision", "timm"):
@@ -97,7 +99,7 @@ class CachedDataset(Served, Dataset[Any]):
             return wraps(value)(lambda *args, **kwargs: _rewrapped(self, value(*args, **kwargs)))
         return value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "dataset":
             if isinstance(value, IterableDataset | str) or not hasattr(value, "__getitem__"):
                 raise TensorcastError(
@@ -117,8 +119,8 @@ class CachedDataset(Served, Dataset[Any]):
             super().__setattr__(name, value)
 
     def __reduce_ex__(
-        self, protocol: Any
-    ) -> tuple[Any, ...]:  # The default would trust `__class__`
+        self, protocol: SupportsIndex
+    ) -> tuple[Any, ...]:  # The default trusts `__class__`
         return object.__new__, (type(self),), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,7 +149,7 @@ def _options_of(cached: CachedDataset) -> Options:
     return Options(**stored)
 
 # %% ../nbs/api/03_cache.ipynb #a77b2418
-def _own_copy(item: Any) -> Any:
+def _own_copy(item: Item) -> Item:
     "The dataset may hold its item, and `transform` may work in place."
     cls = type(item)
     if cls in SCALARS:
@@ -180,7 +182,7 @@ _WHOLE_ITEM = """`transform` gets the whole item, and this one {}. For a pipelin
 alone, leave it in the dataset, and write `CachedDataset(dataset)` or `speed_up(loader)`."""
 
 
-def _checking_labels(transform: Any, item: Any) -> Any:
+def _checking_labels(transform: Step, item: Item) -> Item:
     "`transform(item)`, for one of torchvision's or timm's."
     fields = [*item.values()] if isinstance(item, Mapping) else item
     if not isinstance(fields, list | tuple) or len(fields) < 2:

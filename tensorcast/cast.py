@@ -10,33 +10,34 @@ from typing import Any
 
 from torch import Tensor
 
-from ._base.arguments import DtypeLike, T, as_dtype
+from ._base.arguments import DtypeLike, as_dtype
+from ._base.types import Batch, BatchT
 from ._batch.objects import INLINE, TENSOR
 from ._batch.outline import Node, outline, refuse_cycle
 from ._batch.patterns import Pattern
 from ._batch.subclasses import has_extras, is_decorated, metadata_of, strip, with_class
 from ._batch.walk import Path, extend
 from ._convert.calls import convert
-from ._samples.per_sample import SAMPLES, without
+from ._metadata.per_sample import SAMPLES, without
 from .errors import refusal
 
 # %% ../nbs/api/06_cast.ipynb #bad72d50
 def to_plain(
-    batch: T,  # A tensor, or any nesting of containers with tensors inside
+    batch: BatchT,  # A tensor, or any nesting of containers with tensors inside
     *,
     keep: Pattern = (),  # Patterns for the tensors that keep their class
-) -> T:
+) -> BatchT:
     "`batch` with its tensor subclasses replaced by plain tensors that share their storage."
     return convert(batch, keep, None, None, True, None)
 
 # %% ../nbs/api/06_cast.ipynb #1ebafe75
 def restore_types(
-    batch: T,  # The tensors that are to get their classes back
+    batch: BatchT,  # The tensors that are to get their classes back
     *,
-    like: Any,  # The batch that `batch` was made from, with its subclasses
-) -> T:
+    like: Batch,  # The batch that `batch` was made from, with its subclasses
+) -> BatchT:
     "Give each tensor in `batch` the class and metadata of the one at the same path in `like`."
-    result: T = _restore(outline(batch), outline(like), (), {})
+    result: BatchT = _restore(outline(batch), outline(like), (), {})
     return result
 
 # %% ../nbs/api/06_cast.ipynb #3d58157f
@@ -69,7 +70,7 @@ def _counterparts(node: Node, like: Node, path: Path) -> dict[Any, Node]:
     return others
 
 # %% ../nbs/api/06_cast.ipynb #3d5aab85
-def _restore(node: Node, like: Node, path: Path, done: dict[tuple[Node, Node], Any]) -> Any:
+def _restore(node: Node, like: Node, path: Path, done: dict[tuple[Node, Node], Any]) -> Batch:
     "`done` keeps each pair's result, so that an object that appears twice stays one object."
     refuse_cycle(node, path)
     if not node.holds and not node.loops:
@@ -88,7 +89,7 @@ def _restore(node: Node, like: Node, path: Path, done: dict[tuple[Node, Node], A
     return done[node, like]
 
 # %% ../nbs/api/06_cast.ipynb #43cc3169
-def _fill(node: Node, others: dict[Any, Node], path: Path, done: Any) -> Any:
+def _fill(node: Node, others: dict[Any, Node], path: Path, done: Any) -> Batch:
     children = []
     for key, child in node.items():
         if key is INLINE:
@@ -102,10 +103,10 @@ def _fill(node: Node, others: dict[Any, Node], path: Path, done: Any) -> Any:
 
 # %% ../nbs/api/06_cast.ipynb #07a361b4
 def to_dtype(
-    batch: T,  # A tensor, or any nesting of containers with tensors inside
+    batch: BatchT,  # A tensor, or any nesting of containers with tensors inside
     dtype: DtypeLike,  # `torch.bfloat16`, `"bfloat16"` or `"bf16"`
     *,
     keep: Pattern = (),  # Patterns for the tensors that keep their dtype
-) -> T:
+) -> BatchT:
     "`batch` with its floating-point tensors cast to `dtype`. Subclasses and their metadata stay."
     return convert(batch, keep, None, None, False, as_dtype(dtype))

@@ -6,7 +6,7 @@
 __all__ = ['collate']
 
 # %% ../nbs/api/10_collation.ipynb #b5a17141
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from numbers import Number, Real
 from operator import itemgetter
@@ -19,18 +19,18 @@ from torch.utils.data import default_collate
 
 from ._base.foreign import is_array
 from ._base.torch_private import has_collate_rule
+from ._base.types import Batch
 from ._batch.globs import Place
 from ._batch.kinds import kind_of
 from ._batch.libraries import ENCODINGS, Indexed
 from ._batch.objects import DICT, INLINE, TENSOR, Kind
-from ._batch.outline import outline, reordered
+from ._batch.outline import equal, outline, reordered
 from ._batch.patterns import Fill, Pad, Pattern, Patterns, Side, padding
 from ._batch.subclasses import COORDINATES
 from ._batch.walk import MAX_DEPTH, extend
 from ._samples.candidates import anchored
 from ._samples.joining import Joiner
 from ._samples.masks import check_padding, fill_for
-from ._samples.rows import equal
 from tensorcast._samples.stacking import (
     RaggedError,
     UnlikeError,
@@ -49,7 +49,7 @@ def collate(
     pad_to_multiple_of: int | None = None,  # Round the lengths of padded fields up to this
     samples: Pattern = (),  # Patterns for the fields that stay lists of samples
     shared: Pattern = (),  # Patterns for the fields that are equal in all samples, and kept once
-) -> Any:
+) -> Batch:
     "The samples as one batch, in their own containers."
     if type(items) is not list and isinstance(items, Iterable):
         items = [] if isinstance(items, str | Mapping) else list(items)
@@ -67,7 +67,7 @@ def collate(
         raise refusal(error.path, message) from None
 
 # %% ../nbs/api/10_collation.ipynb #4de21e0b
-def _is_list_of(classes: Any, value: Any, depth: int = 4) -> bool:
+def _is_list_of(classes: Any, value: Batch, depth: int = 4) -> bool:
     "Whether this is a list of instances of `classes`, or of such lists."
     if type(value) not in (list, tuple) or not depth:
         return False
@@ -75,10 +75,11 @@ def _is_list_of(classes: Any, value: Any, depth: int = 4) -> bool:
     return flat or all(_is_list_of(classes, each, depth - 1) for each in value)
 
 
-_is_numbers, _is_words = partial(_is_list_of, Number), partial(_is_list_of, (str, bytes, NoneType))
+_is_numbers = partial(_is_list_of, Number)
+_is_words = partial(_is_list_of, (str, bytes, NoneType))
 
 # %% ../nbs/api/10_collation.ipynb #e2e069e0
-def _as_tensor(numbers: Any) -> Tensor:
+def _as_tensor(numbers: object) -> Tensor:
     try:
         tensor = torch.tensor(numbers)
     except (ValueError, TypeError) as error:
@@ -91,7 +92,8 @@ def _columns(values: Sequence[Any], kind: Kind) -> tuple[list[Any], list[Any]]:
     "The keys of the samples, which may differ in order, and for each what they all have there."
     try:
         if kind is not DICT:
-            keys, kinds = list(kind.flatten(values[0])[0]), map(kind_of, map(type, values))
+            keys = list(kind.flatten(values[0])[0])
+            kinds = map(kind_of, map(type, values))
             opened = [(k.without_cached or k).flatten(v) for k, v in zip(kinds, values)]  # noqa: B905
             rows: Any = [reordered(*each, keys) for each in opened if len(each[0]) == len(keys)]
             if len(rows) == len(values):
@@ -103,7 +105,7 @@ def _columns(values: Sequence[Any], kind: Kind) -> tuple[list[Any], list[Any]]:
     raise UnlikeError("the samples have different keys here.")
 
 # %% ../nbs/api/10_collation.ipynb #9cf11cf4
-def _attribute(key: Any, column: list[Any]) -> list[Any]:
+def _attribute(key: Hashable, column: list[Any]) -> list[Any]:
     "An attribute of a mapping or a sequence, in a list, if it is a setting that is kept once."
     if key == ENCODINGS and all(column):  # Each BatchEncoding lists its one text's
         return [[encoding for each in column for encoding in each]]
@@ -115,18 +117,19 @@ class _Collator:
     "Goes down all the samples side by side. A column is what they all have at one path."
 
     def __init__(self, patterns: Patterns, pads: bool) -> None:
-        self.patterns, self.pads = patterns, pads
+        self.patterns = patterns
+        self.pads = pads
         self.opened = 0
         self.done: dict[Any, Any] = {}
 
-    def once(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Any:
+    def once(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Batch:
         "For samples whose parts are shared so often that a copy for each path would never end."
         key = place, fill, *map(id, values)
         if key not in self.done:
             self.done[key] = self.column(values, place, fill, depth), values
         return self.done[key][0]
 
-    def column(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Any:
+    def column(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Batch:
         if place is not None and place.matches:
             names = {match.argument for match in place.matches}
             if {"samples", "shared"} <= names:
@@ -134,7 +137,8 @@ class _Collator:
             if "samples" in names or "shared" in names:
                 return list(values) if "samples" in names else Joiner().shared(list(values))
             fill = fill.at(place, self.patterns)
-        first, cls = values[0], type(values[0])
+        first = values[0]
+        cls = type(values[0])
         if cls is dict and depth < MAX_DEPTH:
             keys, columns = _columns(values, DICT)
             return dict(zip(keys, self.children(keys, columns, place, fill, depth)))  # noqa: B905
@@ -144,7 +148,8 @@ class _Collator:
         if cls is int and len(classes) == 1:
             return torch.tensor(values, dtype=torch.int64)
         if len(classes) > 1 and all(issubclass(each, Real) for each in classes):
-            exact, usual = stack_numbers(values), _by_torch(values)
+            exact = stack_numbers(values)
+            usual = _by_torch(values)
             return usual if torch.is_tensor(usual) and usual.tolist() == exact.tolist() else exact
         if type(None) in classes:
             if not classes <= {type(None), str, bytes}:
@@ -167,7 +172,13 @@ class _Collator:
         return self.other(values, place, fill, depth)
 
     def children(
-        self, keys: Any, columns: Any, place: Place | None, fill: Fill, depth: int, beside: Any = ()
+        self,
+        keys: Sequence[Any],
+        columns: Any,
+        place: Place | None,
+        fill: Fill,
+        depth: int,
+        beside: Any = (),
     ) -> Any:
         "`beside` has all of the container's keys, if these are only some."
         results: list[Any] = []
@@ -176,11 +187,10 @@ class _Collator:
         try:
             for key, column in zip(keys, columns):  # noqa: B905
                 inner = None if place is None else place.child(key, column[0])
-                own = (
-                    fill_for(key, beside or keys, column, inner, self.patterns, fill)
-                    if self.pads
-                    else fill
-                )
+                if self.pads:
+                    own = fill_for(key, beside or keys, column, inner, self.patterns, fill)
+                else:
+                    own = fill
                 results.append(collate(column, inner, own, depth + 1))
                 if self.pads:
                     check_padding(key, column, results[-1], inner, own.at(inner, self.patterns))
@@ -189,8 +199,9 @@ class _Collator:
             raise
         return results
 
-    def other(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Any:
-        first, kind = values[0], kind_of(type(values[0]))
+    def other(self, values: Sequence[Any], place: Place | None, fill: Fill, depth: int) -> Batch:
+        first = values[0]
+        kind = kind_of(type(values[0]))
         kind = kind.without_cached or kind  # One sample's cached value would be wrong for the batch
         if type(first) not in (dict, list, tuple):
             if isinstance(kind, Indexed) and self.pads:
@@ -223,7 +234,7 @@ class _Collator:
         return kind.rebuild(first, results)
 
 # %% ../nbs/api/10_collation.ipynb #05fde4f6
-def _by_torch(values: Any) -> Any:
+def _by_torch(values: Any) -> Batch:
     try:
         return default_collate(values)
     except TypeError:

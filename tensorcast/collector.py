@@ -18,6 +18,7 @@ from torch.utils.data import IterableDataset
 
 from ._amp.groups import as_weight
 from ._base.arguments import as_count, as_flag, as_python
+from ._base.types import Batch
 from ._batch.patterns import Pad, Pattern, Patterns, Side, padding
 from ._batch.walk import Path, Rule, Walk, tensors_in, unchanged
 from ._collect.collate_order import reorders
@@ -47,8 +48,10 @@ from .spec import BatchSpec
 class Collector:
     "Collects a model's outputs over an epoch, on one rank or several."
 
-    padding_side: Side = None  # The pickles of 0.1.0 lack it
-    in_order, stops_early = True, False  # And those up to 0.3.0 these
+    # Earlier releases' pickles lack these three.
+    padding_side: Side = None
+    in_order = True
+    stops_early = False
     _asked_for_ids = False
     _gpu: int | None = None  # The one that the outputs came from
 
@@ -71,10 +74,14 @@ class Collector:
         padding(pad, padding_side)
         if spec is not None:
             layout_of(spec)
-        self.pad, self.padding_side, self.spec = pad, padding_side, spec
+        self.pad = pad
+        self.padding_side = padding_side
+        self.spec = spec
         self.in_order = as_flag("in_order", in_order)
         self.stops_early = as_flag("stops_early", stops_early)
-        self._loader, self._mean, self._group = loader, Patterns(mean=mean), group
+        self._loader = loader
+        self._mean = Patterns(mean=mean)
+        self._group = group
         self.reset()
 
     def reset(self) -> None:
@@ -87,25 +94,28 @@ class Collector:
 
     def add(
         self,
-        output: Any,  # What the model gave for one batch, with anything else to keep
+        output: Batch,  # What the model gave for one batch, with anything else to keep
         *,
         size: int | None = None,  # Its number of samples, if the loader or `ids` do not tell
         ids: Any = None,  # Each sample's index in the dataset, or anything else to sort by
         weight: float | torch.Tensor | None = None,  # How many tokens, say, its means are over
     ) -> None:
         "Keep a detached copy of `output` on the host. It never waits for another rank."
-        size, replay = None if size is None else as_count("size", size, 0), self._replay
+        size = None if size is None else as_count("size", size, 0)
+        replay = self._replay
         if weight is not None:
             weight = _as_weight(weight, self._mean)
         if self._parts:
             weighs_all([self._parts[0].weight, weight])
         ranks = Ranks(self._group).count
         if ids is not None:
-            size = len(ids := _as_ids(ids, size))
+            ids = _as_ids(ids, size)
+            size = len(ids)
         elif self._loader is not None:
             replay = replay or Replay(self._loader, ranks == 1)
             size, ids = replay.at(self._added, size)
-        snapshot, layout = Snapshot(), None if self.spec is None else layout_of(self.spec)
+        snapshot = Snapshot()
+        layout = None if self.spec is None else layout_of(self.spec)
         kept = snapshot.copy(output, self._mean.place_of(output))
         scalars = _agreeing(self._scalars, dict(batch_scalars(kept, layout, size, {})))
         self._check_means(snapshot.means, size, weight, ranks)
@@ -122,10 +132,11 @@ class Collector:
         if ids is not None and ranks == 1:
             self._note_ids(ids)
         self._parts.append(part)
-        self._scalars, self._replay = scalars, replay
+        self._scalars = scalars
+        self._replay = replay
         self._added += size or 0
 
-    def _check_means(self, means: list[Mean], size: int | None, weight: Any, ranks: int) -> None:
+    def _check_means(self, means: list[Mean], size: int | None, weight: object, ranks: int) -> None:
         for mean in means:
             if mean.of_samples is not None and weight is not None:
                 raise TensorcastError(
@@ -149,7 +160,7 @@ class Collector:
         self,
         *,
         rank: int | None = None,  # Gather to this rank of the group only. The others get `None`
-    ) -> Any:
+    ) -> Batch:
         "All that was added, as one output. Every rank must call it, and an error is raised on all."
         join = self._gathered(rank)
         return self._on(rank, partial(join, self.spec, self.pad, self.padding_side))
@@ -169,7 +180,9 @@ class Collector:
 
     def _on(self, rank: int | None, work: Callable[[], Any]) -> Any:
         ranks = Ranks(self._group, self._gpu)
-        return ranks.together(lambda: work() if rank in (None, ranks.own) else None, lambda _: 0)[0]
+        is_ours = rank in (None, ranks.own)
+        result, _ = ranks.together(lambda: work() if is_ours else None, report=lambda result: None)
+        return result
 
     def _gathered(self, rank: int | None, parts: list[Part] | None = None) -> "partial[Any]":
         "Gather the ranks' outputs. The function that is returned joins them, with no other rank."
@@ -181,14 +194,16 @@ class Collector:
                 raise TensorcastError(f"there is no rank {rank} in a group of {ranks.count}.")
             return to, self._scalars, self._order(ranks.count)
 
-        asked, scalars, orders = zip(*ranks.together(own, tuple)[1], strict=True)
+        _, reports = ranks.together(own, report=tuple)
+        asked, scalars, orders = zip(*reports, strict=True)
         if len(set(asked)) > 1:
             raise TensorcastError(f"the ranks asked for the result on different ranks: {asked}.")
         reduce(_agreeing, scalars)  # It raises alike on every rank
         return partial(joined, ranks.gather(parts or self._parts, asked[0]), orders)
 
     def _order(self, ranks: int) -> Order:
-        view, replay = producer(self._loader), self._replay
+        view = producer(self._loader)
+        replay = self._replay
         indexed = isinstance(view.dataset, Sized) and not isinstance(view.dataset, IterableDataset)
         limited = len(self._parts) in batch_limits()
         order = Order(
@@ -225,7 +240,8 @@ class Collector:
         self._ids = set()  # `result` finds any repeat of the earlier ones
         if isinstance(self._mean, Patterns):  # Release 0.1.0 stored the objects themselves
             return
-        self._mean, self._parts = Patterns(mean=state["_mean"]), []
+        self._mean = Patterns(mean=state["_mean"])
+        self._parts = []
         for output, *rest in state["_parts"]:
             self._parts.append(Part(Snapshot().copy(output, self._mean.place_of(output)), *rest))
         if state["_replay"]:
@@ -236,7 +252,7 @@ class Collector:
 class _Plain(Walk):
     "Turns a snapshot's `Mean`s back into the numbers that they were made from."
 
-    def visit(self, node: Any, *context: Any) -> Any:
+    def visit(self, node: Any, *context: Any) -> Batch:
         if type(node) is not Mean:
             return super().visit(node, *context)
         if node.of_samples is not None:
@@ -244,7 +260,7 @@ class _Plain(Walk):
         return torch.tensor(node, dtype=node.dtype) if node.dtype else float(node)
 
 # %% ../nbs/api/13_collector.ipynb #857e39bb
-def _as_ids(ids: Any, size: int | None) -> list[Any]:
+def _as_ids(ids: object, size: int | None) -> list[Any]:
     "Ids as Python values, also inside tuples: tensors hash by identity, which would hide a repeat."
     listed = None if isinstance(ids, Mapping | Set | bytes) else as_python(ids)
     if not isinstance(listed, list) or not all(isinstance(x, int | str | tuple) for x in listed):
@@ -258,7 +274,7 @@ def _as_ids(ids: Any, size: int | None) -> list[Any]:
     return listed
 
 # %% ../nbs/api/13_collector.ipynb #0c4af6e3
-def _as_weight(weight: Any, mean: Patterns) -> float:
+def _as_weight(weight: object, mean: Patterns) -> float:
     if not mean.given["mean"]:
         raise TensorcastError('`weight` is for a mean. Name one, as in `Collector(mean="loss")`.')
     on_host = weight.detach().cpu() if isinstance(weight, torch.Tensor) else weight
@@ -278,7 +294,7 @@ def _agreeing(earlier: dict[Path, Any], new: dict[Path, Any]) -> dict[Path, Any]
     return new | earlier
 
 # %% ../nbs/api/13_collector.ipynb #a56d579d
-def _shows_no_size(output: Any) -> bool:
+def _shows_no_size(output: Batch) -> bool:
     with suppress(TensorcastError):  # Later batches may settle what this one leaves open
         return read_epoch([output], [None]).size is None
     return False

@@ -9,20 +9,24 @@ __all__ = ['register_container', 'register_leaf']
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ._base.arguments import T
+from ._base.types import Batch, BatchT
 from ._batch.kinds import BUILT_IN, KINDS, REGISTERED, SCALARS
 from ._batch.objects import Kind, Leaf
 from .errors import TensorcastError
 
 # %% ../nbs/api/19_containers.ipynb #f5d6850d
 def register_container(
-    cls: type[T],  # The class. Its subclasses follow the same rule
+    cls: type[BatchT],  # The class. Its subclasses follow the same rule
     *,
-    flatten: Callable[[T], Mapping[Any, Any] | Sequence[Any]],  # The children, in a dict or a list
-    rebuild: Callable[[T, Any], T],  # A new object, from the old one and new children in that form
-    size: Callable[[T], int] | None = None,  # How many samples it holds
-    select: Callable[[T, slice], T] | None = None,  # The samples in a slice, for `split`
-    join: Callable[[list[T]], T] | None = None,  # The parts as one, for `concat`
+    flatten: Callable[
+        [BatchT], Mapping[Any, Any] | Sequence[Any]
+    ],  # The children, in a dict or a list
+    rebuild: Callable[
+        [BatchT, Any], BatchT
+    ],  # A new object, from the old one and new children in that form
+    size: Callable[[BatchT], int] | None = None,  # How many samples it holds
+    select: Callable[[BatchT, slice], BatchT] | None = None,  # The samples in a slice, for `split`
+    join: Callable[[list[BatchT]], BatchT] | None = None,  # The parts as one, for `concat`
 ) -> None:
     "Say how `cls` is opened and rebuilt, and optionally how it is cut and joined."
     samples = {"size": size, "select": select, "join": join}
@@ -41,9 +45,10 @@ class _Registered(Kind):
     opens = needs_real_tensors = True
 
     def __init__(self, flatten: Callable[[Any], Any], rebuild: Callable[[Any, Any], Any]) -> None:
-        self._flatten, self._rebuild = flatten, rebuild
+        self._flatten = flatten
+        self._rebuild = rebuild
 
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         children = self._flatten(obj)
         if isinstance(children, Mapping):
             return list(children), list(children.values())
@@ -54,7 +59,7 @@ class _Registered(Kind):
             f"{type(children).__name__}. Return the children in a dict or a list."
         )
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         keys = self.flatten(obj)[0]
         named = not isinstance(keys, range)
         new = self._rebuild(obj, dict(zip(keys, children, strict=True)) if named else children)
@@ -75,8 +80,8 @@ def _register(cls: type, kind: Kind) -> None:
 
 # %% ../nbs/api/19_containers.ipynb #eab57ff5
 def register_leaf(
-    cls: type[T],  # The class. Its subclasses are left alone too
-) -> type[T]:
+    cls: type[BatchT],  # The class. Its subclasses are left alone too
+) -> type[BatchT]:
     "Never open, move or cast instances of `cls`. It can be used as a decorator."
     _register(cls, Kind(Leaf.REGISTERED))
     return cls

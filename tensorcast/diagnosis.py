@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from operator import is_not
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from ._base.arguments import as_positive, binds
 from ._base.foreign import LEARNER
 from ._base.randomness import random_state_kept
+from ._base.types import Args, Batch, Kwargs
 from ._batch.subclasses import holds_coordinates, is_decorated, on_data
 from ._diagnosis.timing import finished_on_device
 from .cast import to_plain
@@ -31,10 +32,13 @@ from .summary import show_bytes
 from .transfer import Transfer, to_device
 from .tree import map_tensors, named_tensors
 
+if TYPE_CHECKING:
+    from fastai.learner import Learner
+
 # %% ../nbs/api/17_diagnosis.ipynb #800b8d9e
 def diagnose(
     model: Any,  # An nn.Module, run in train mode and without its DDP wrapper, or a fastai Learner
-    batch: Any = None,  # One batch, as your loop would give it to the step. A Learner has its own
+    batch: Batch = None,  # One batch, as your loop would give it to the step. A Learner has its own
     loss_fn: Callable[..., Any] | None = None,  # Takes the output, and the target if it wants one
     *,
     step: Callable[[Any, Any], Any] | None = None,  # `step(model, batch)` returns the loss
@@ -62,7 +66,8 @@ def diagnose(
     if step is None:
         text, call = _infer_step(model, batch, loss_fn)
     else:
-        text, call = "step(model, batch)", partial(step, model)
+        text = "step(model, batch)"
+        call = partial(step, model)
     misfits, mend = _misfits(model, batch)
     report = Diagnosis(text, misfits)
 
@@ -90,9 +95,6 @@ class Cost(NamedTuple):
     allocated: int  # In bytes
     seconds: float  # The median
     spread: tuple[float, float]  # The quartiles of that time
-
-# %% ../nbs/api/17_diagnosis.ipynb #32d2830e
-_all_ = ["Finding"]  # It can be imported from here too
 
 # %% ../nbs/api/17_diagnosis.ipynb #310fb506
 @dataclass(repr=False)
@@ -133,10 +135,13 @@ def _refill(container: Any, saved: Any) -> None:
     now, then = ([*x, *x.values()] if isinstance(x, dict) else x for x in (container, saved))
     if len(now) != len(then) or any(map(is_not, now, then)):
         container.clear()
-        (container.extend if isinstance(container, list) else container.update)(saved)
+        if isinstance(container, list):
+            container.extend(saved)
+        else:
+            container.update(saved)
 
 # %% ../nbs/api/17_diagnosis.ipynb #5bc86e42
-def _keep_attributes(stack: ExitStack, owner: Any) -> None:
+def _keep_attributes(stack: ExitStack, owner: object) -> None:
     "Have `stack` put back the attributes, and refill lists, dicts and sets, which others may hold."
     attributes = getattr(owner, "__dict__", {})
     for value in (attributes, *attributes.values()):
@@ -171,7 +176,7 @@ def preserved(*parts: Any) -> Iterator[None]:
         yield
 
 # %% ../nbs/api/17_diagnosis.ipynb #4969fa8d
-def _prepare(model: nn.Module, step: Callable[[Any], Any], batch: Any) -> Callable[[], None]:
+def _prepare(model: nn.Module, step: Callable[[Any], Any], batch: Batch) -> Callable[[], None]:
     "A forward and backward pass on a copy of `batch`, which is cut off from the caller's graph."
     fresh = partial(on_data, lambda x: x.detach().requires_grad_(x.requires_grad).clone())
     batch = map_tensors(fresh, batch)
@@ -226,7 +231,7 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 # %% ../nbs/api/17_diagnosis.ipynb #cc538ec7
-def _as_loss(output: Any) -> Tensor:
+def _as_loss(output: Batch) -> Tensor:
     "The output's own loss if it has one, and otherwise a number that depends on all of it."
     tensors = dict(named_tensors(output))
     losses = [tensors["loss"]] if "loss" in tensors else tensors.values()
@@ -236,28 +241,37 @@ def _as_loss(output: Any) -> Tensor:
     return sum(floats[1:], floats[0])
 
 # %% ../nbs/api/17_diagnosis.ipynb #42bcfcd9
-def _infer_step(model: nn.Module, batch: Any, loss_fn: Any) -> tuple[str, Callable[[Any], Any]]:
+def _infer_step(model: nn.Module, batch: Batch, loss_fn: Any) -> tuple[str, Callable[[Any], Any]]:
     "The call that fits the batch and the signature of `forward`, in words and as a function."
-    call: Callable[[Any], Any] = model
-    text, target, fields = "model(batch)", "batch", isinstance(batch, list | tuple)
-    named = isinstance(batch, Mapping) and all(isinstance(key, str) for key in batch)
-    has_target = fields and len(batch) > 1 and binds(model.forward, *batch[:-1])
+    is_listed = isinstance(batch, list | tuple)
+    is_named = isinstance(batch, Mapping) and all(isinstance(key, str) for key in batch)
+    has_target = is_listed and len(batch) > 1 and binds(model.forward, *batch[:-1])
     needs_target = loss_fn is not None and not binds(getattr(loss_fn, "forward", loss_fn), None)
-    if fields and binds(model.forward, *batch) and not (needs_target and has_target):
-        text, call = "model(*batch)", lambda b: model(*b)
+    calls: dict[str, Callable[[Any], Any]] = {
+        "model(batch)": model,
+        "model(*batch)": lambda batch: model(*batch),
+        "model(*batch[:-1])": lambda batch: model(*batch[:-1]),
+        "model(**batch)": lambda batch: model(**batch),
+    }
+    if is_listed and binds(model.forward, *batch) and not (needs_target and has_target):
+        text = "model(*batch)"
     elif has_target:
-        text, target, call = "model(*batch[:-1])", "batch[-1]", lambda b: model(*b[:-1])
-    elif named and binds(model.forward, **batch):
-        text, call = "model(**batch)", lambda b: model(**b)
+        text = "model(*batch[:-1])"
+    elif is_named and binds(model.forward, **batch):
+        text = "model(**batch)"
+    else:
+        text = "model(batch)"
+    call = calls[text]
     if loss_fn is None:
         return text, call
     if not needs_target:
-        return f"loss_fn({text})", lambda b: loss_fn(call(b))
-    whole = target == "batch"
-    return f"loss_fn({text}, {target})", lambda b: loss_fn(call(b), b if whole else b[-1])
+        return f"loss_fn({text})", lambda batch: loss_fn(call(batch))
+    if text == "model(*batch[:-1])":
+        return f"loss_fn({text}, batch[-1])", lambda batch: loss_fn(call(batch), batch[-1])
+    return f"loss_fn({text}, batch)", lambda batch: loss_fn(call(batch), batch)
 
 # %% ../nbs/api/17_diagnosis.ipynb #aceb5dbb
-def _misfits(model: nn.Module, batch: Any) -> tuple[list[Finding], Transfer]:
+def _misfits(model: nn.Module, batch: Batch) -> tuple[list[Finding], Transfer]:
     "Inputs that no parameter shares a device or a dtype with, and the transfer that mends them."
     devices = list(dict.fromkeys(p.device for p in model.parameters()))
     dtypes = list(dict.fromkeys(p.dtype for p in model.parameters() if p.is_floating_point()))
@@ -277,13 +291,15 @@ def _misfits(model: nn.Module, batch: Any) -> tuple[list[Finding], Transfer]:
     if odd:
         message = f"The model is {dtypes[0]}, unlike {_some(odd)}."
         findings.append(Finding("dtype", message, f"batch = to_dtype(batch, {dtypes[0]})"))
-    device, dtype = devices[0] if away else None, dtypes[0] if odd else None
+    device = devices[0] if away else None
+    dtype = dtypes[0] if odd else None
     return findings, Transfer(device, plain=False, dtype=dtype)
 
 # %% ../nbs/api/17_diagnosis.ipynb #4c2371fd
 def _subclass_finding(report: Diagnosis, given: Cost, stripped: Cost) -> Finding:
     names = _some(f"`{path}` ({cls.__name__})" for path, cls in report.subclasses.items())
-    copies, memory = given.copies - stripped.copies, given.allocated - stripped.allocated
+    copies = given.copies - stripped.copies
+    memory = given.allocated - stripped.allocated
     work = "no extra copies"
     if copies > 0:
         work = f"{copies} extra copies and {show_bytes(memory)} more allocated in each step"
@@ -294,13 +310,15 @@ def _subclass_finding(report: Diagnosis, given: Cost, stripped: Cost) -> Finding
     return Finding("subclass", message, "batch = to_plain(batch)")
 
 # %% ../nbs/api/17_diagnosis.ipynb #10e46a96
-def _examine(report: Diagnosis, model: nn.Module, step: Any, batch: Any, seconds: float) -> None:
+def _examine(report: Diagnosis, model: nn.Module, step: Any, batch: Batch, seconds: float) -> None:
     "Run one step with a hook on every module, and then measure the step without the hooks."
     classes = {type(tensor) for _, tensor in named_tensors(batch) if is_decorated(tensor)}
 
-    def watch(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def watch(name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         new = classes - set(report.subclasses.values())  # Each is reported where it first arrives
-        for path, tensor in named_tensors({**dict(enumerate(args)), **kwargs}) if new else ():
+        if not new:
+            return
+        for path, tensor in named_tensors({**dict(enumerate(args)), **kwargs}):
             if type(tensor) in new:
                 report.subclasses[f"{name}({path})" if name else path] = type(tensor)
 
@@ -315,14 +333,16 @@ def _examine(report: Diagnosis, model: nn.Module, step: Any, batch: Any, seconds
     _prepare(model, step, batches[-1])()  # The first step also fills caches
     counts = [_copies_and_bytes(_prepare(model, step, each)) for each in batches]
     times: list[list[float]] = [[] for _ in batches]
-    turns, end = list(zip(times, batches, strict=True)), time.perf_counter() + seconds
+    turns = list(zip(times, batches, strict=True))
+    end = time.perf_counter() + seconds
     while len(times[0]) < 9 or (len(times[0]) < 51 and time.perf_counter() < end):
         turns.reverse()  # So that a change in the machine's load affects both batches alike
         for taken, each in turns:
             taken.append(_seconds_for(_prepare(model, step, each), model))
     quartiles = zip(counts, map(_quartiles, times), strict=True)
     costs = [Cost(*count, mid, (low, high)) for count, (low, mid, high) in quartiles]
-    report.given, report.measurable = costs[0], differs(times[0], times[-1])
+    report.given = costs[0]
+    report.measurable = differs(times[0], times[-1])
     if report.subclasses:
         report.stripped = costs[1]
         report.findings.append(_subclass_finding(report, *costs))
@@ -335,9 +355,10 @@ def _examine(report: Diagnosis, model: nn.Module, step: Any, batch: Any, seconds
         report.findings.append(Finding("unused", message, fix))
 
 # %% ../nbs/api/17_diagnosis.ipynb #4a4b6202
-def _update_seconds(learn: Any) -> float:
+def _update_seconds(learn: "Learner") -> float:
     "The time that a new optimizer of the Learner's kind takes for its step."
-    if not (trained := [p for p in learn.model.parameters() if p.requires_grad]):
+    trained = [p for p in learn.model.parameters() if p.requires_grad]
+    if not trained:
         return 0
     with preserved(learn.model):
         for parameter in trained:
@@ -346,10 +367,11 @@ def _update_seconds(learn: Any) -> float:
         return min(_seconds_for(optimizer.step, learn.model) for _ in range(3))
 
 # %% ../nbs/api/17_diagnosis.ipynb #4b0321c9
-def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
-    model, callbacks = learn.model, {each.name: each for each in learn.cbs}
+def _diagnose_learner(learn: "Learner", seconds: float) -> Diagnosis:
+    model = learn.model
+    callbacks = {each.name: each for each in learn.cbs}
 
-    def step(model: nn.Module, batch: Any) -> Any:
+    def step(model: nn.Module, batch: Batch) -> Any:
         inputs = getattr(learn.dls, "n_inp", max(len(batch) - 1, 1))
         output = model(*batch[:inputs])
         return learn.loss_func(output[0] if "rnn" in callbacks else output, *batch[inputs:])
@@ -358,15 +380,20 @@ def _diagnose_learner(learn: Any, seconds: float) -> Diagnosis:
     loader, run = examine_loader(learn.dls.train, seconds, cache, with_batch=True)
     with preserved(learn.loss_func), ExitStack() as stack:
         batch = finished_on_device(learn.dls.train, run.batch)
-        if (first := next(model.parameters(), None)) is not None:  # Move both, as `fit` does
+        first = next(model.parameters(), None)
+        if first is not None:  # Move both, as `fit` does
             stack.callback(model.to, first.device)
             device = getattr(learn.dls, "device", None) or first.device
-            model, batch = model.to(device), to_device(batch, device)
-        if cast := callbacks.get("cast_to_tensor"):
+            model = model.to(device)
+            batch = to_device(batch, device)
+        cast = callbacks.get("cast_to_tensor")
+        if cast:
             batch = vars(cast).get("transfer", to_plain)(batch)
         report = diagnose(model, batch, step=step, seconds=seconds / 2)
         working = _update_seconds(learn) + (report.given.seconds if report.given else 0)
-    report.step, report.loader = "learn.loss_func(learn.model(*xb), *yb)", loader
+    report.step = "learn.loss_func(learn.model(*xb), *yb)"
+    report.loader = loader
     report.waiting = 1 - working / run.average(working)
-    report.findings += loader.findings if report.waiting > 0.1 else []
+    if report.waiting > 0.1:
+        report.findings += loader.findings
     return report

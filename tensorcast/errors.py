@@ -71,7 +71,10 @@ multiprocessing"""
 
 def warn(message: str, category: type[Warning] = TensorcastWarning) -> None:
     "Warn, at the user's line."
-    frame, level, skipped = sys._getframe(), 1, _NOT_USERS.split()
+    frame = sys._getframe()
+    level = 1
+    skipped = _NOT_USERS.split()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in skipped:
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(f"tensorcast: {message}", category, level)

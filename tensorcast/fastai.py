@@ -6,7 +6,6 @@
 __all__ = ['CacheItems', 'CastToTensor']
 
 # %% ../nbs/api/21_fastai.ipynb #a5938d8e
-import inspect
 import os
 from contextlib import nullcontext
 from typing import Any
@@ -14,6 +13,8 @@ from typing import Any
 from torch import nn
 
 from ._base.arguments import DeviceLike
+from ._base.callers import caller_in
+from ._base.types import AnyLoader, Batch
 from ._batch.outline import Node, outline
 from ._batch.walk import Path, extend
 from ._cache.options import Options, PathLike
@@ -51,16 +52,20 @@ class CacheItems(Callback):  # type: ignore[misc]
         exact: bool = True,  # `False` lets a step differ by rounding where that is faster
     ) -> None:
         options = Options.checked(max_bytes, None, folder, version, exact)
-        self.max_bytes, self._caches = options.max_bytes, _Caches(options)
+        self.max_bytes = options.max_bytes
+        self._caches = _Caches(options)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Batch) -> None:
         if name == "learn" and self.learn is not None:
             self.learn.__dict__.pop("all_batches", None)
-        for other in value.cbs if name == "learn" and value is not None else ():
+        joins_a_learner = name == "learn" and value is not None
+        others = value.cbs if joins_a_learner else []
+        for other in others:
             if isinstance(other, CacheItems) and other is not self:  # One cache serves both
                 if other._caches.options == self._caches.options:
                     self._caches = other._caches
-                other._caches, other.max_bytes = self._caches, self.max_bytes
+                other._caches = self._caches
+                other.max_bytes = self.max_bytes
         self.__dict__[name] = value
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,14 +103,6 @@ class CacheItems(Callback):  # type: ignore[misc]
         with cache.serving(loader) if cache else nullcontext():
             type(self.learn).all_batches(self.learn)
 
-# %% ../nbs/api/21_fastai.ipynb #852d7780
-def _is_temporary() -> bool:
-    "Whether the caller is `Learner.added_cbs`. fastai tells a callback in no other way."
-    code, frame = inspect.unwrap(Learner.added_cbs).__code__, inspect.currentframe()
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
-    return frame is not None
-
 # %% ../nbs/api/21_fastai.ipynb #78094efd
 class CastToTensor(StockCastToTensor):  # type: ignore[misc]
     "Take a Learner's batches through a `Transfer`, with the cast right before `MixedPrecision`."
@@ -114,7 +111,8 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
         self,
         transfer: Transfer | DeviceLike | None = None,  # For each batch. By default, move and strip
     ) -> None:
-        self.transfer, self._removed = as_transfer(transfer), False
+        self.transfer = as_transfer(transfer)
+        self._removed = False
         self._displaced: list[Any] = []
 
     @property
@@ -123,7 +121,7 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
         # by then belongs to the callback that came back.
         return "removed_cast_to_tensor" if self._removed else "cast_to_tensor"
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Batch) -> None:
         if name != "learn":  # Adding or removing a callback only sets its `learn`
             self.__dict__[name] = value
         elif value is not None:
@@ -131,7 +129,7 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
         elif self.learn is not None:
             self._detach(self.learn)
 
-    def _attach(self, learn: Any) -> None:
+    def _attach(self, learn: "Learner") -> None:
         if self.learn is not None:
             raise TensorcastError(
                 "this CastToTensor is already on a Learner. Make a new one for each; they can "
@@ -142,11 +140,12 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
         while found := [c for c in learn.cbs if isinstance(c, StockCastToTensor) and c.learn]:
             displaced = found + displaced
             learn.remove_cbs(found)
-        self._displaced = displaced if _is_temporary() else []
+        is_temporary = caller_in("fastai.learner", "added_cbs") is not None
+        self._displaced = displaced if is_temporary else []
         self.__dict__.update(learn=learn, _removed=False)
         self.before_fit()
 
-    def _detach(self, learn: Any) -> None:
+    def _detach(self, learn: "Learner") -> None:
         displaced = self._displaced
         for name in (*_SHADOWED, self.name):
             learn.__dict__.pop(name, None)
@@ -166,7 +165,7 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
         stop_second_move(self.learn.model, steps)
         return steps
 
-    def _set_device(self, batch: Any) -> Any:
+    def _set_device(self, batch: Batch) -> Batch:
         if not self.run:
             return type(self.learn)._set_device(self.learn, batch)
         steps = self._steps()
@@ -179,13 +178,14 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
                 "so `keep_device` and `on_before_batch_transfer` come too late. Use a torch "
                 "DataLoader, or set `device = None` on each of fastai's."
             )
-        batch, move = steps.before(batch), type(self.learn)._set_device
+        batch = steps.before(batch)
+        move = type(self.learn)._set_device
         stock = move.__globals__["__name__"] == "fastai.learner"  # Not overridden or patched
         batch = steps.after(steps.move(batch) if stock else move(self.learn, batch))
         _check_placement(self.learn, batch)
         return batch
 
-    def _get_preds(self, *args: Any, **options: Any) -> Any:
+    def _get_preds(self, *args: object, **options: object) -> Any:
         fastai.learner.nested_reorder = _reorder  # `get_preds` has no hook for this
         try:
             return type(self.learn).get_preds(self.learn, *args, **options)
@@ -208,7 +208,8 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
 
     def before_batch(self) -> None:
         "Strip subclasses, cast floats and set the memory format, in `xb` and `yb`."
-        inputs, targets = self.learn.xb, self.learn.yb
+        inputs = self.learn.xb
+        targets = self.learn.yb
         batch = settled(self.transfer).conversions(None, None).cast.apply((*inputs, *targets))
         self.learn.xb = type(inputs)(batch[: len(inputs)])
         self.learn.yb = type(targets)(batch[len(inputs) :])
@@ -217,7 +218,7 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
 _SHADOWED = ("_set_device", "__getstate__", "get_preds")  # Methods of a Learner with CastToTensor
 
 
-def _reorder(value: Any, order: Any) -> Any:
+def _reorder(value: Batch, order: object) -> Batch:
     "fastai's way to put the results of `get_preds` in order, which cannot open a dict."
     if isinstance(value, dict):
         return {key: _reorder(each, order) for key, each in value.items()}
@@ -226,7 +227,7 @@ def _reorder(value: Any, order: Any) -> Any:
     return nested_reorder(value, order)
 
 # %% ../nbs/api/21_fastai.ipynb #af95c561
-def _refuse(value: Any, consequence: str) -> TensorcastError:
+def _refuse(value: Batch, consequence: str) -> TensorcastError:
     return TensorcastError(
         f"fastai cannot open a {type(value).__name__}, so {consequence}. Use a tuple, a list or a "
         "dict here."
@@ -242,7 +243,7 @@ def _check_gathered(node: Node, path: Path) -> None:
             _check_gathered(child, extend(path, key))
 
 # %% ../nbs/api/21_fastai.ipynb #423acf0a
-def _check_placement(learn: Any, batch: Any) -> None:
+def _check_placement(learn: "Learner", batch: Batch) -> None:
     if not hasattr(batch, "__getitem__") or hasattr(batch, "keys"):
         raise TensorcastError(
             f"fastai slices a batch into inputs and targets, which a {type(batch).__name__} does "
@@ -254,7 +255,8 @@ def _check_placement(learn: Any, batch: Any) -> None:
         if not hasattr(first, "shape") and outline(first).holds:
             error = _refuse(first, "as a target it would have its batch size miscounted")
             raise locate(error, [str(inputs)])
-    if gather := vars(learn).get("gather_preds"):
+    gather = vars(learn).get("gather_preds")
+    if gather:
         for index in range(0 if gather.with_input else inputs, len(batch)):
             _check_gathered(outline(batch[index]), (str(index),))
 
@@ -264,7 +266,7 @@ def _needs_host(steps: Steps) -> bool:
     return steps.keep_device.root is not None or BEFORE in steps.hooks
 
 # %% ../nbs/api/21_fastai.ipynb #02705d7e
-def _identity(loader: Any) -> tuple[int, ...]:
+def _identity(loader: AnyLoader) -> tuple[int, ...]:
     "The same for a loader and for the copies that `get_preds` and `tta` make of it."
     return tuple(map(id, [getattr(loader, "dataset", loader), *steps_of(loader)]))
 
@@ -281,7 +283,7 @@ class _Caches:
     def in_use(self) -> list[Cache]:
         return [each.cache for each in self.by_loader.values()]
 
-    def _new(self, loader: Any) -> LoaderCache:
+    def _new(self, loader: AnyLoader) -> LoaderCache:
         is_apart = self.options.max_bytes or self.options.version is not None
         whose = "CacheItems" if num_distrib() else self.whose
         made = LoaderCache(loader, self.options, whose if is_apart else None)
@@ -289,7 +291,7 @@ class _Caches:
             made.cache.notes.said = other.notes.said
         return made
 
-    def of(self, loader: Any, loaders: list[Any]) -> LoaderCache | None:
+    def of(self, loader: AnyLoader, loaders: list[Any]) -> LoaderCache | None:
         wanted = {*map(_identity, loaders)}
         if _identity(loader) not in wanted:  # A test loader is used once
             return None

@@ -9,16 +9,18 @@ __all__ = ['TransferMixin', 'TransferPrecision', 'CollectPredictions']
 import pickle
 import shutil
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
 
 from ._base.arguments import DeviceLike, as_count
 from ._base.foreign import DATA_HOOKS, SPAWNING_LAUNCHER
+from ._base.types import Batch
 from ._batch.patterns import Pad, Pattern, Patterns, Side
 from ._collect.results import row_ids
 from tensorcast._convert.hooks import (
@@ -52,6 +54,9 @@ except ModuleNotFoundError as error:
         'tensorcast.lightning needs the `lightning` extra. In a clone: pip install ".[lightning]"'
     ) from error
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 # %% ../nbs/api/22_lightning.ipynb #d5026088
 class TransferMixin:
     "List it before `LightningModule` or `LightningDataModule`. Set `transfer` and `spec` on it."
@@ -76,19 +81,19 @@ class TransferMixin:
     @default_hook
     def on_before_batch_transfer(
         self,
-        batch: Any,  # On the host, with its subclasses
+        batch: Batch,  # On the host, with its subclasses
         dataloader_idx: int = 0,  # Which loader it came from
-    ) -> Any:
+    ) -> Batch:
         "Override it as in Lightning."
         return Steps(Transfer(), None, super(), dataloader_idx=dataloader_idx).before(batch)
 
     @default_hook
     def transfer_batch_to_device(
         self,
-        batch: Any,  # What `on_before_batch_transfer` returned
+        batch: Batch,  # What `on_before_batch_transfer` returned
         device: torch.device,  # The device that Lightning chose
         dataloader_idx: int = 0,  # Which loader it came from
-    ) -> Any:
+    ) -> Batch:
         "Override it as in Lightning. The default is `to_device`, with `keep_device`."
         if users_hook(super(), MOVE):
             return Steps(Transfer(), device, super(), dataloader_idx=dataloader_idx).move(batch)
@@ -98,21 +103,23 @@ class TransferMixin:
     @default_hook
     def on_after_batch_transfer(
         self,
-        batch: Any,  # On the device, with its subclasses
+        batch: Batch,  # On the device, with its subclasses
         dataloader_idx: int = 0,  # Which loader it came from
-    ) -> Any:
+    ) -> Batch:
         "Override it as in Lightning. It sees the subclasses, which are stripped after it."
         return Steps(Transfer(), None, super(), dataloader_idx=dataloader_idx).after(batch)
 
     def count_samples(
         self,
-        batch: Any,  # On the device, after your hooks and before the cast
+        batch: Batch,  # On the device, after your hooks and before the cast
     ) -> int:
         "The weight of a batch in epoch metrics: by `spec`, or as earlier batches were read."
-        if inherited := getattr(super(), "count_samples", None):
+        inherited = getattr(super(), "count_samples", None)
+        if inherited:
             return int(inherited(batch))
         for owner in (getattr(_trainer_of(self), "datamodule", None), self):
-            if isinstance(spec := getattr(owner, "spec", None), BatchSpec):
+            spec = getattr(owner, "spec", None)
+            if isinstance(spec, BatchSpec):
                 return batch_size(batch, spec=spec)
         memory: Memory = vars(self).setdefault("_tensorcast_memory", Memory())
         guess = memory.recall([batch], None, lambda: Guesser([batch], 0, Patterns()).guess())
@@ -144,9 +151,8 @@ class TransferMixin:
 def _is_weighted(module: Any, value: Any, options: dict[str, Any]) -> bool:
     "Whether Lightning would weigh this value by its batch's size."
     hook = module._current_fx_name or ""
-    is_mean = str(
-        getattr(reduction := options.get("reduce_fx", "mean"), "__name__", reduction)
-    ) in ("mean", "avg")
+    reduction = options.get("reduce_fx", "mean")
+    is_mean = getattr(reduction, "__name__", reduction) in ("mean", "avg")
     is_over_the_epoch = options.get("on_epoch", not _trainer_of(module).training)
     is_metric = isinstance(value, nn.Module)
     return bool(
@@ -169,13 +175,16 @@ class _Hook:
     """
 
     def __init__(self, cls: type, name: str) -> None:
-        self.cls, self.__name__, self.own = cls, name, vars(cls).get(name)
+        self.cls = cls
+        self.__name__ = name
+        self.own = vars(cls).get(name)
         # Lightning's own hook, whose signature a wrapper around this one inherits.
         self.__wrapped__ = [vars(base)[name] for base in cls.__mro__ if name in vars(base)][-1]
 
-    def users_hook(self, owner: Any) -> Any:
+    def users_hook(self, owner: object) -> Any:
         "The first hook that a user wrote: on the object, on this class, or on a later base."
-        name, order = self.__name__, type(owner).__mro__
+        name = self.__name__
+        order = type(owner).__mro__
         assigned = vars(owner).get(name) if getattr(type(owner), name) is self else None
         if assigned is not None and written_by_user(assigned):
             return assigned
@@ -188,11 +197,12 @@ class _Hook:
     def __get__(self, owner: Any, cls: Any = None) -> Any:
         if owner is None:
             return self
-        name, hook = self.__name__, self.users_hook(owner)
+        name = self.__name__
+        hook = self.users_hook(owner)
         default = partial(vars(TransferMixin)[name], owner)
 
         @default_hook
-        def step(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        def step(batch: Batch, *args: Any, **kwargs: Any) -> Any:
             if getattr(type(owner), name) is not self or hook != self.users_hook(owner):
                 # Reached through `super()`, or from a hook that was put around this one.
                 return (hook or default)(batch, *args, **kwargs)
@@ -213,10 +223,10 @@ class _Hook:
     def __call__(self, owner: Any, *args: Any, **kwargs: Any) -> Any:
         return self.__get__(owner)(*args, **kwargs)
 
-    def __set__(self, owner: Any, hook: Any) -> None:
+    def __set__(self, owner: object, hook: Callable[..., Any]) -> None:
         vars(owner)[self.__name__] = hook
 
-    def __delete__(self, owner: Any) -> None:
+    def __delete__(self, owner: object) -> None:
         del vars(owner)[self.__name__]
 
 # %% ../nbs/api/22_lightning.ipynb #ef2dc84e
@@ -227,14 +237,14 @@ def _claim_hooks(cls: type) -> None:
             setattr(cls, name, _Hook(cls, name))
 
 # %% ../nbs/api/22_lightning.ipynb #5aedbbb0
-def _take_over_precision(trainer: Any) -> None:
+def _take_over_precision(trainer: "Trainer") -> None:
     "Lightning's own plugin for true half precision would round the batch before any hook."
     plugin: Any = getattr(trainer, "precision_plugin", None)
     if type(plugin) in (HalfPrecision, StandaloneHalfPrecision):
         trainer.strategy.precision_plugin = TransferPrecision(plugin.precision)
 
 # %% ../nbs/api/22_lightning.ipynb #5bef24bd
-def _check_data_module(trainer: Any) -> None:
+def _check_data_module(trainer: "Trainer | None") -> None:
     data = getattr(trainer, "datamodule", None)
     if data is not None and not isinstance(data, TransferMixin):
         for name in HOOKS:
@@ -245,7 +255,7 @@ def _check_data_module(trainer: Any) -> None:
                 )
 
 # %% ../nbs/api/22_lightning.ipynb #e7401e94
-def _count(module: Any, batch: Any) -> None:
+def _count(module: nn.Module, batch: Batch) -> None:
     if isinstance(module, TransferMixin):
         try:
             module._tensorcast_samples = module.count_samples(batch)
@@ -253,14 +263,14 @@ def _count(module: Any, batch: Any) -> None:
             module._tensorcast_samples = str(error)
 
 # %% ../nbs/api/22_lightning.ipynb #611e49ad
-def _run_step(owner: Any, name: str, batch: Any, device: Any, dataloader_idx: int) -> Any:
+def _run_step(owner: Any, name: str, batch: Batch, device: Any, dataloader_idx: int) -> Batch:
     "Lightning has three hooks for four steps, so the last also counts the samples and casts."
     trainer = _trainer_of(owner)
     module = trainer.lightning_module if trainer else owner
     _check_data_module(trainer)
     inherited = getattr(module, "transfer", None) if isinstance(module, TransferMixin) else None
     transfer = getattr(owner, "transfer", inherited)
-    plugin = trainer and trainer.precision_plugin
+    plugin = trainer.precision_plugin if trainer else None
     dtype = getattr(plugin, "transfer_dtype", None)
     if transfer is False:
         if name == AFTER:
@@ -318,8 +328,8 @@ class TransferPrecision(HalfPrecision, StandaloneHalfPrecision):  # type: ignore
 
     def convert_input(
         self,
-        data: Any,  # A batch from the loader, before any hook
-    ) -> Any:
+        data: Batch,  # A batch from the loader, before any hook
+    ) -> Batch:
         "Cast the floats of any batch, unless the transfer's last step will."
         return data if self._deferred else to_dtype(data, self.transfer_dtype)
 
@@ -338,11 +348,13 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
         spec: BatchSpec | None = None,  # Where the samples are in an output, if it is ambiguous
         in_order: bool = True,  # `False` accepts the order of arrival where no other is known
     ) -> None:
-        Collector(
-            pad=pad, padding_side=padding_side, mean=mean, spec=spec, in_order=in_order
-        )  # It checks them
+        # This checks the arguments.
+        Collector(pad=pad, padding_side=padding_side, mean=mean, spec=spec, in_order=in_order)
         self.in_order = in_order
-        self.pad, self.padding_side, self.mean, self.spec = pad, padding_side, mean, spec
+        self.pad = pad
+        self.padding_side = padding_side
+        self.mean = mean
+        self.spec = spec
         self._collectors: list[Collector] = []
         self._joins: list[Any] = []
         # Ranks that Lightning spawns or forks have copies of this object, and answer in a file.
@@ -366,25 +378,27 @@ class CollectPredictions(Callback, StandaloneCallback):  # type: ignore[misc]
         self,
         trainer: Any,
         pl_module: Any,
-        outputs: Any,
-        batch: Any,
+        outputs: Batch,
+        batch: Batch,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
         self._collectors[dataloader_idx].add(outputs)
 
     def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._joins, self._collectors = [each._gathered(None) for each in self._collectors], []
+        self._joins = [each._gathered(None) for each in self._collectors]
+        self._collectors = []
         forked = SPAWNING_LAUNCHER.covers(type(trainer.strategy.launcher))
         if forked and trainer.local_rank == 0:
             self._file.parent.mkdir(0o700, exist_ok=True)
-            (draft := self._file.with_suffix(".new")).write_bytes(pickle.dumps(self._joins))
+            draft = self._file.with_suffix(".new")
+            draft.write_bytes(pickle.dumps(self._joins))
             draft.replace(self._file)
 
     def result(
         self,
         dataloader_idx: int = 0,  # Which of the loaders that `predict` was given
-    ) -> Any:
+    ) -> Batch:
         "That loader's outputs as one. Any rank may call it, with or without the others."
         join = self._join(dataloader_idx)
         return join(self.spec, self.pad, self.padding_side, self._asked_for_ids)

@@ -7,11 +7,12 @@ __all__ = ['DeviceLoader']
 
 # %% ../nbs/api/01_loader.ipynb #ec01253b
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, cast
 
 from ._base.arguments import DeviceLike, as_count
 from ._base.foreign import TRANSFER_MIXIN
 from ._base.torch_private import ITERATOR, kept_iterator
+from ._base.types import AnyLoader, Batch, BatchT
 from ._convert.hooks import HOOKS, Steps, has_no_hooks, users_hook
 from ._convert.second_move import warn_if_fsdp_moves
 from ._frameworks import lightning
@@ -23,11 +24,10 @@ from .errors import TensorcastError
 from .transfer import Transfer, as_transfer
 
 # %% ../nbs/api/01_loader.ipynb #14e868cb
-T = TypeVar("T")
 _OURS = ("_source", "_driven", "prefetch", "state_dict", "load_state_dict")
 
 # %% ../nbs/api/01_loader.ipynb #91cc56a2
-class DeviceLoader(Generic[T]):
+class DeviceLoader(Generic[BatchT]):
     "An iterable over the batches of `loader`, each taken through `transfer`."
 
     # Present if the wrapped loader has them.
@@ -38,7 +38,9 @@ class DeviceLoader(Generic[T]):
 
     def __init__(
         self,
-        loader: Iterable[T],  # A torch DataLoader, torchdata's StatefulDataLoader, or any iterable
+        loader: Iterable[
+            BatchT
+        ],  # A torch DataLoader, torchdata's StatefulDataLoader, or any iterable
         transfer: Transfer | DeviceLike | None = None,  # What to do to each batch, or a device
         *,
         device: DeviceLike | None = None,  # In place of `transfer`: where to move each batch
@@ -56,7 +58,7 @@ class DeviceLoader(Generic[T]):
         given = device if transfer is None else transfer
         self._wrap(loader, as_transfer(given), not isinstance(given, Transfer))
 
-    def _wrap(self, loader: Any, transfer: Transfer, is_bare: bool) -> None:
+    def _wrap(self, loader: AnyLoader, transfer: Transfer, is_bare: bool) -> None:
         self._source = Source(loader, transfer, is_bare)
         if hasattr(loader, "state_dict"):
             self.state_dict = self._source.state_dict
@@ -77,7 +79,7 @@ class DeviceLoader(Generic[T]):
                 self.load_state_dict(progress)
 
     @property
-    def loader(self) -> Any:
+    def loader(self) -> AnyLoader:
         "The wrapped loader."
         return self._source.loader
 
@@ -95,8 +97,9 @@ class DeviceLoader(Generic[T]):
         loader = getattr(vars(self).get("_source"), "loader", None)
         return loader.__class__ if view_of(loader).shows_class else type(self)
 
-    def __iter__(self) -> Iterator[T]:
-        source, trainer = self._source, lightning.running_trainer()
+    def __iter__(self) -> Iterator[BatchT]:
+        source = self._source
+        trainer = lightning.running_trainer()
         if trainer:
             lightning.prepare_inside(trainer, DeviceLoader, _for_trainer)
         else:
@@ -104,17 +107,17 @@ class DeviceLoader(Generic[T]):
         warn_if_fsdp_moves(Steps(self.transfer))
         if view_of(self.loader).yields_indices:
             finished = map(lambda x: (self._finish(x[0], x[2]), *x[1:]), self.loader)
-            return cast(Iterator[T], finished)
+            return cast(Iterator[BatchT], finished)
         self._driven = False
         return LoaderIterator(source, self.prefetch)
 
-    def _finish(self, batch: Any, dataloader_idx: int = 0) -> Any:
+    def _finish(self, batch: Batch, dataloader_idx: int = 0) -> Batch:
         "Transfer a batch that did not come from this object's own iterator."
         if self._source.is_bare:
             self._source.keep_annotations(batch)
         return Steps(self.transfer, dataloader_idx=dataloader_idx)(batch)
 
-    def _around(self, loader: Any) -> "DeviceLoader[Any]":
+    def _around(self, loader: AnyLoader) -> "DeviceLoader[Any]":
         result = DeviceLoader(loader, self.transfer, prefetch=self.prefetch)
         result._source.is_bare = self._source.is_bare
         return result
@@ -140,7 +143,7 @@ class DeviceLoader(Generic[T]):
             return kept_iterator(self._source.copy)
         return view_of(self.loader).attribute(self, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if not (self._forwards(name) and hasattr(self.loader, name)):
             return super().__setattr__(name, value)
         if name == ITERATOR and self._source.copy is not None:
@@ -150,7 +153,8 @@ class DeviceLoader(Generic[T]):
 # %% ../nbs/api/01_loader.ipynb #a8ca5c74
 def _for_trainer(wrapper: "DeviceLoader[Any]", prepared: Any, trainer: Any) -> "DeviceLoader[Any]":
     "What Lightning is to iterate over in place of `wrapper`, so that no hook runs twice."
-    transfer, theirs = wrapper.transfer, []
+    transfer = wrapper.transfer
+    theirs = []
     for owner in (trainer.lightning_module, trainer.datamodule):
         given = getattr(owner, "transfer", None) if TRANSFER_MIXIN.covers(type(owner)) else None
         if given is transfer and not has_no_hooks(transfer):  # The mixin runs all of its steps

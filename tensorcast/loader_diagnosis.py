@@ -11,24 +11,27 @@ import textwrap
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ._base.arguments import as_positive
+from ._base.types import AnyLoader
 from ._cache.holdings import holdings
+from ._cache.options import Options
 from ._diagnosis.remedies import Measured, Remedy, as_given, path_of, remedies_for, tried
 from ._diagnosis.timing import Run, forks_workers
 from ._diagnosis.trials import in_child
-from ._fetching.cache import Served
+from ._frameworks.datasets import users_dataset
 from ._frameworks.fastai import FastaiView
 from ._frameworks.loaders import TorchView
 from ._frameworks.views import producer
 from ._images.loading import load_kernels
 from .errors import TensorcastError
+from .speed import speed_up
 from .summary import show_bytes
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #f8bcd835
 def diagnose_loader(
-    loader: Any,  # torch's or fastai's DataLoader, or a `DeviceLoader` or timm's `PrefetchLoader`
+    loader: AnyLoader,  # torch's or fastai's, or a `DeviceLoader` or timm's `PrefetchLoader`
     *,
     seconds: float = 10.0,  # How long to spend. Two batches, and loading kernels, may take longer
 ) -> "LoaderDiagnosis":
@@ -64,21 +67,23 @@ class LoaderDiagnosis:
         return [*(self.steps or parts[:1]), *parts[1:]]
 
     def _pace(self) -> str:
-        starting = f" Starting them takes {self.starting * 1e3:.0f} ms." * bool(self.workers)
-        pace = f"a batch comes every {self.per_batch * 1e3:.1f} ms"
-        return f"With num_workers={self.workers}, {pace}.{starting}"
+        pace = (
+            f"With num_workers={self.workers}, a batch comes every {self.per_batch * 1e3:.1f} ms."
+        )
+        if self.workers:
+            pace += f" Starting them takes {self.starting * 1e3:.0f} ms."
+        return pace
 
     def _verdict(self) -> list[str]:
         if self.untried:
             return [f"There was no time to try: {', '.join(self.untried)}. Give it more `seconds`."]
-        return (
-            []
-            if any(each.fix for each in self.findings)
-            else ["Nothing here will help: no remedy makes this loader noticeably faster."]
-        )
+        if any(each.fix for each in self.findings):
+            return []
+        return ["Nothing here will help: no remedy makes this loader noticeably faster."]
 
     def __repr__(self) -> str:
-        total, width = sum(self.parts.values()), max(len(row[0]) for row in self._rows())
+        total = sum(self.parts.values())
+        width = max(len(row[0]) for row in self._rows())
         lines = [f"One batch takes {total * 1e3:.1f} ms:"]
         lines += [
             f"  {name:<{width}}{x * 1e3:8.1f} ms {x / total:5.0%}  {role}".rstrip()
@@ -88,19 +93,10 @@ class LoaderDiagnosis:
         return "\n".join([*lines, self._pace(), *show_findings(self.findings), *verdict])
 
     def _repr_html_(self) -> str:
-        total, longest = sum(self.parts.values()), max(row[1] for row in self._rows())
-        bars = "".join(
-            f"<div>{html.escape(name)}: {x * 1e3:.1f} ms{f' ({role})' * bool(role)}</div>"
-            f'<div style="width:{x / longest:.1%};min-width:1px;height:.6em;margin-bottom:.3em;'
-            f'background:{_COLOURS.get(role, "#999")}"></div>'
-            for name, x, role in self._rows()
-        )
-        findings = "".join(
-            f"<li>{html.escape(message)}"
-            + f'<pre style="white-space:pre-wrap">{html.escape(fix)}</pre>' * bool(fix)
-            + "</li>"
-            for _, message, fix in self.findings
-        )
+        total = sum(self.parts.values())
+        longest = max(row[1] for row in self._rows())
+        bars = "".join(_bar(*row, longest) for row in self._rows())
+        findings = "".join(map(_list_item, self.findings))
         return (
             f'<div style="max-width:44em"><p>One batch takes {total * 1e3:.1f} ms:</p>{bars}'
             f"<p>{self._pace()}</p><ul>{findings}</ul><p>{' '.join(self._verdict())}</p></div>"
@@ -112,27 +108,39 @@ _COLOURS = {"cached": "#3182bd", "fused": "#31a354", "random": "#e6550d"}
 
 def show_findings(findings: list[Finding]) -> list[str]:
     fill = partial(textwrap.fill, width=88, initial_indent="- ", subsequent_indent="  ")
-    return [
-        line for x in findings for line in ("", fill(x.message), *[f"  Fix: {x.fix}"] * bool(x.fix))
-    ]
+    lines = []
+    for finding in findings:
+        lines += ["", fill(finding.message)]
+        if finding.fix:
+            lines.append(f"  Fix: {finding.fix}")
+    return lines
 
-# %% ../nbs/api/04_loader_diagnosis.ipynb #9201c3fb
-def _own(dataset: Any) -> Any:
-    return dataset._fetch_cache.dataset if isinstance(dataset, Served) else dataset
+# %% ../nbs/api/04_loader_diagnosis.ipynb #27b5b467
+def _bar(name: str, seconds: float, role: str, longest: float) -> str:
+    label = f"{html.escape(name)}: {seconds * 1e3:.1f} ms"
+    if role:
+        label += f" ({role})"
+    size = f"width:{seconds / longest:.1%};min-width:1px;height:.6em;margin-bottom:.3em"
+    return f'<div>{label}</div><div style="{size};background:{_COLOURS.get(role, "#999")}"></div>'
+
+# %% ../nbs/api/04_loader_diagnosis.ipynb #0fbbaa61
+def _list_item(finding: Finding) -> str:
+    text = html.escape(finding.message)
+    if finding.fix:
+        text += f'<pre style="white-space:pre-wrap">{html.escape(finding.fix)}</pre>'
+    return f"<li>{text}</li>"
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #b7b6faa3
-def _check(loader: Any) -> None:
+def _check(loader: AnyLoader) -> None:
     view = producer(loader)
     if not isinstance(view, TorchView | FastaiView):
         raise TensorcastError(
             f"`loader` must be torch's or fastai's DataLoader, not a {type(view.loader).__name__}. "
             "Wrap a dataset in a DataLoader, and of fastai's DataLoaders pass `dls.train`."
         )
-    is_stream = view.is_stream if isinstance(view, TorchView) else not view.loader.indexed
     shared = {"multiprocessing.queues", "multiprocessing.connection", "socket"}
-    if is_stream and any(
-        type(each).__module__ in shared for each in holdings(_own(view.loader.dataset))
-    ):
+    held = holdings(users_dataset(view.loader.dataset)) if view.is_stream else []
+    if any(type(each).__module__ in shared for each in held):
         raise TensorcastError(
             f"this {type(view.loader.dataset).__name__} reads from another process, and only once, "
             "so timing would use it up. Have its `__iter__` open the source anew each time."
@@ -141,7 +149,8 @@ def _check(loader: Any) -> None:
 # %% ../nbs/api/04_loader_diagnosis.ipynb #7e3480fd
 def _steps(given: Measured, caches: bool) -> tuple[tuple[str, float, str], ...]:
     "The steps, which were timed apart, as shares of the time of fetching."
-    fetching, steps = given.run.parts[0], given.found.steps
+    fetching = given.run.parts[0]
+    steps = given.found.steps
     if not steps:
         return ()
     if given.cached:  # Only the others still run as they were timed
@@ -164,27 +173,30 @@ def _about_size(measured: Measured) -> str:
     size = f"The cache takes {show_bytes(int(measured.nbytes))} for the whole dataset"
     if measured.fitting == 1:
         return f"{size}, which fits."
-    large = " The files are large: put a `Resize` first in the pipeline, which changes the pixels."
-    return (
-        f"{size}, and there is room for {measured.fitting:.0%} of it." + large * measured.is_large
-    )
+    size += f", and there is room for {measured.fitting:.0%} of it."
+    if measured.is_large:
+        return f"{size} The files are large: put a `Resize` first, which changes the pixels."
+    return size
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #4f0a7d17
 def _add(report: LoaderDiagnosis, kind: str, message: str, line: str = "", gain: float = 1) -> None:
     report.gains[kind] = gain
-    report.findings.append(
-        Finding(kind, f"Measured: {gain:.1f}× as fast. " * bool(line) + message, line)
-    )
+    if line:
+        message = f"Measured: {gain:.1f}× as fast. {message}"
+    report.findings.append(Finding(kind, message, line))
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #cda5cb03
 def _gain(before: Run, after: Run) -> float:
     "It is 0 unless it is at least 1.2, and a millisecond for each batch."
-    old, new = before.average(), after.average()
+    old = before.average()
+    new = after.average()
     return old / new if new < min(old / 1.2, old - 0.001) else 0
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #5e119763
 def _add_outcome(report: LoaderDiagnosis, remedy: Remedy, given: Measured, found: Measured) -> None:
-    kind, message, gain = remedy.kind, remedy.message, _gain(given.run, found.run)
+    kind = remedy.kind
+    message = remedy.message
+    gain = _gain(given.run, found.run)
     if kind == "cache" and (given.cached or not found.cached):  # The line adds no cache
         kind = "pool" if given.run.workers else "fuse"
     elif kind == "version" and not (found.is_whole and found.cached):
@@ -199,10 +211,15 @@ def _add_outcome(report: LoaderDiagnosis, remedy: Remedy, given: Measured, found
 
 # %% ../nbs/api/04_loader_diagnosis.ipynb #d2b48bc8
 def _try_remedies(
-    report: LoaderDiagnosis, loader: Any, given: Measured, end: float, cache_items: Any
+    report: LoaderDiagnosis,
+    loader: AnyLoader,
+    given: Measured,
+    end: float,
+    cache_items: Options | None,
 ) -> bool:
     "Add those that gain. Say whether the items can be cached, as far as is known."
-    remedies, can_cache = [*remedies_for(loader, given)], True
+    remedies = [*remedies_for(loader, given, speed_up)]
+    can_cache = True
     for number, remedy in enumerate(remedies):
         left = end - monotonic()
         share = max(left / (len(remedies) - number) / 2 - 2 * given.run.start, 0)
@@ -224,9 +241,10 @@ _RANDOM = """{} takes {:.0%} of a batch's time. It is random, so no cache can ke
 cheaper, give it a smaller image, or run it on the batch, on the device."""
 
 
-def _add_observations(report: LoaderDiagnosis, loader: Any, given: Measured) -> None:
+def _add_observations(report: LoaderDiagnosis, loader: AnyLoader, given: Measured) -> None:
     "The findings that need no further trial."
-    run, total = given.run, sum(given.run.parts)
+    run = given.run
+    total = sum(given.run.parts)
     gain = _gain(run, run._replace(persistent=True))
     if gain and isinstance(producer(loader), TorchView):
         line = f'vars({path_of(loader)})["persistent_workers"] = True'
@@ -245,20 +263,22 @@ threads or a GPU of its own gets no answer: start those in its first fetch."""
 
 
 def examine_loader(
-    loader: Any, seconds: float, cache_items: Any = None, with_batch: bool = False
+    loader: AnyLoader, seconds: float, cache_items: Options | None = None, with_batch: bool = False
 ) -> tuple[LoaderDiagnosis, Run]:
     "The report, and the run that it rests on. `cache_items` are a Learner's callback's options."
     _check(loader)
     end = monotonic() + seconds
     trial = partial(as_given, loader, seconds / 5, cache_items, with_batch)
     grace = (10 if forks_workers(loader) else 120) + seconds / 2  # Other workers import torch
-    if (given := in_child(trial, max(seconds / 2, 1), grace)) is None:
+    given = in_child(trial, max(seconds / 2, 1), grace)
+    if given is None:
         raise TensorcastError(_NO_BATCHES)
     if given.found.kernels and seconds:  # Here, so that every trial inherits them
-        end -= monotonic()
+        began = monotonic()
         load_kernels(given.found.kernels)
-        end += monotonic()
-    run, names = given.run, ["fetching", "collating", "handing over"]
+        end += monotonic() - began
+    run = given.run
+    names = ["fetching", "collating", "handing over"]
     if isinstance(producer(loader), FastaiView):
         names.append("batch transforms")
     parts = dict(zip(names, run.parts, strict=False))

@@ -8,14 +8,16 @@ __all__ = ['pack', 'Slot', 'Packed']
 # %% ../nbs/api/09_packing.ipynb #1ebc3fab
 import copy
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, cast
 
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from ._base.arguments import DeviceLike, as_device, as_flag
+from ._base.memory import round_up
 from ._base.torch_private import shared_storage, slice_storage
+from ._base.types import Batch, BatchT
 from ._batch.globs import Place
 from ._batch.kinds import BUILT_IN
 from ._batch.objects import TENSOR, Kind, Leaf
@@ -37,7 +39,6 @@ from ._samples.stacking import active_pool
 from .errors import TensorcastError
 
 # %% ../nbs/api/09_packing.ipynb #1ad681f6
-T = TypeVar("T")
 _ALIGNMENT = 64  # A cache line, and enough for every dtype and for vector loads
 _LARGE = 256 * 1024  # From here on, a copy costs more than the file or the transfer that it saves
 # Where a tensor lies in the buffer: its start and stop in bytes, dtype, shape and strides.
@@ -48,10 +49,10 @@ _ADDRESSED = ("cpu", "meta", "cuda", "xpu")
 
 # %% ../nbs/api/09_packing.ipynb #79ca75d5
 def pack(
-    batch: T,  # Tensors, in any containers that tensorcast opens
+    batch: BatchT,  # Tensors, in any containers that tensorcast opens
     *,
     keep: Pattern = (),  # Patterns for what stays on the CPU when the result is moved
-) -> "Packed[T]":
+) -> "Packed[BatchT]":
     "Copy the tensors of `batch` into one buffer, which is in shared memory inside a worker."
     patterns = patterns_of(keep=keep)
     tensors, rest = _survey(batch, patterns)
@@ -72,21 +73,25 @@ def pack(
     size = 0
     for _, data in inside:
         dense = data if data.is_contiguous() else torch.empty_like(data, device="meta")
-        start = -(-size // _ALIGNMENT) * _ALIGNMENT
+        start = round_up(size, _ALIGNMENT)
         size = start + data.nbytes
         fields.append((start, size, data.dtype, tuple(data.shape), dense.stride()))
 
-    packed: Packed[T] = Packed()
-    packed.buffer, packed.beside = _allocate(size), [data for _, data in beside]
+    packed: Packed[BatchT] = Packed()
+    packed.buffer = _allocate(size)
+    packed.beside = [data for _, data in beside]
     for view, (_, data) in zip(_views(packed.buffer, fields), inside, strict=True):
         view.copy_(data)
-    slots, packed._classes = {}, {}
+    slots = {}
+    packed._classes = {}
     for index, (tensor, data) in enumerate(inside + beside):
         slots[id(tensor)] = Slot(index)
         if data is not tensor:
             packed._classes[index] = type(tensor), metadata_of(tensor)
     packed._skeleton = Walk().run(batch, _Around(lambda tensor: slots.get(id(tensor), tensor)))
-    packed._fields, packed._whole, packed._keep = fields, not rest, patterns.given["keep"]
+    packed._fields = fields
+    packed._whole = not rest
+    packed._keep = patterns.given["keep"]
     if get_worker_info() is not None and not active_pool.get():
         Walk().run([packed.beside, rest], Rule(_share))
     return packed
@@ -106,7 +111,9 @@ def _views(buffer: Tensor, fields: list[_Field]) -> list[Tensor]:
     # Tensors set on slices of its storage do neither.
     if buffer.device.type not in _ADDRESSED:  # As after `torch.load(map_location=...)`
         return [view.to(buffer.device) for view in _views(buffer.cpu(), fields)]
-    storage, device, views = buffer.untyped_storage(), buffer.device, []
+    storage = buffer.untyped_storage()
+    device = buffer.device
+    views = []
     has_data = not buffer.is_meta
     blanks = {dtype: buffer.new_empty(0, dtype=dtype) for dtype in {field[2] for field in fields}}
     for start, stop, dtype, shape, strides in fields:
@@ -122,11 +129,11 @@ def _views(buffer: Tensor, fields: list[_Field]) -> list[Tensor]:
 
 # %% ../nbs/api/09_packing.ipynb #5dd51691
 class _PastSlots(Conversion):
-    def convert(self, tensor: Any) -> Any:
+    def convert(self, tensor: Any) -> Batch:
         return tensor if type(tensor) is Slot else super().convert(tensor)
 
 # %% ../nbs/api/09_packing.ipynb #e7067001
-class Packed(Generic[T]):
+class Packed(Generic[BatchT]):
     "A batch whose tensors lie in one buffer. `pack` makes it. It pickles."
 
     _bytes: Tensor
@@ -161,7 +168,8 @@ class Packed(Generic[T]):
     def _with(self, convert: Callable[[Tensor], Tensor]) -> Self:
         "A copy with `convert` applied to the buffer and the dense tensors beside it."
         result = copy.copy(self)
-        result.buffer, result.beside = convert(self._bytes), [*map(convert, self.beside)]
+        result.buffer = convert(self._bytes)
+        result.beside = [*map(convert, self.beside)]
         return result
 
     def _moved(self, target: torch.device, convert: Callable[[Tensor], Tensor]) -> Self:
@@ -170,7 +178,8 @@ class Packed(Generic[T]):
             return self._with(convert)
         result = copy.copy(self)
         result.beside = [*map(convert, _views(self._bytes, self._fields) + self.beside)]
-        result.buffer, result._fields = torch.empty(0, dtype=torch.uint8, device=target), []
+        result.buffer = torch.empty(0, dtype=torch.uint8, device=target)
+        result._fields = []
         return result
 
     def to(
@@ -193,12 +202,14 @@ class Packed(Generic[T]):
             raise TensorcastError("pinning needs an accelerator, and this machine has none.")
         return self._with(lambda x: pin_dense(x) if type(x) is Tensor and is_dense(x) else x)
 
-    def unpack(self) -> T:
+    def unpack(self) -> BatchT:
         "The batch, with its tensors as views of the buffer."
         tensors = _views(self._bytes, self._fields) + self.beside
         for index, (cls, metadata) in self._classes.items():
             tensors[index] = with_class(tensors[index], cls, metadata)
-        batch: T = Walk().run(self._skeleton, Rule(lambda x: tensors[x] if type(x) is Slot else x))
+        batch: BatchT = Walk().run(
+            self._skeleton, Rule(lambda x: tensors[x] if type(x) is Slot else x)
+        )
         return batch
 
     def __repr__(self) -> str:
@@ -215,9 +226,10 @@ class _Around(Rule):
     "Converts the tensors outside the objects that must hold real ones, and lists those objects."
 
     def __init__(self, convert: Callable[[Any], Any]) -> None:
-        self.convert, self.closed = convert, list[Any]()
+        self.convert = convert
+        self.closed: list[Any] = []
 
-    def handle(self, obj: Any, kind: Kind, place: Place | None) -> Any:
+    def handle(self, obj: Batch, kind: Kind, place: Place | None) -> Batch:
         self.closed.append(obj)
         return obj
 
@@ -226,17 +238,23 @@ class _Kept(Rule):
     "Lists the tensors that patterns keep."
 
     def __init__(self, found: dict[int, Tensor]) -> None:
-        self.convert, self.found = lambda tensor: tensor, found
+        self.convert = lambda tensor: tensor
+        self.found = found
 
     def sparing(self, kept: frozenset[str]) -> Rule:
         return Rule(lambda tensor: self.found.setdefault(id(tensor), tensor))
 
 # %% ../nbs/api/09_packing.ipynb #581b395f
-def _survey(batch: Any, keep: Patterns) -> tuple[list[Tensor], list[Any]]:
+def _survey(batch: Batch, keep: Patterns) -> tuple[list[Tensor], list[Any]]:
     "The tensors that a slot may stand for, and what stays in place. An alias of that stays too."
     found: list[Tensor] = []
     fixed: dict[int, Tensor] = {}
-    survey = _Around(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    survey = _Around(note)
     Walk().run(batch, survey)
     Walk().run(survey.closed, Rule(lambda tensor: fixed.setdefault(id(tensor), tensor)))
     if keep.root is not None:
@@ -251,7 +269,8 @@ def _is_ready(data: Tensor) -> bool:
 
 # %% ../nbs/api/09_packing.ipynb #3b7a7818
 def _allocate(size: int) -> Tensor:
-    if pool := active_pool.get():
+    pool = active_pool.get()
+    if pool:
         return cast(Tensor, pool.empty((size,), torch.uint8)).zero_()
     if size and get_worker_info() is not None:
         with sharing():

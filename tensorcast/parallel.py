@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ._base.arguments import DeviceLike, as_device, as_dim
 from ._base.torch_private import never_compiled
+from ._base.types import Batch
 from ._batch.outline import outline, structural_copy
 from ._batch.patterns import Pattern, as_patterns, patterns_of
 from ._batch.subclasses import on_data
@@ -46,24 +47,36 @@ class _Call:
         self.batch: Any
         self.tuples: list[Path] = []  # Where the batch has a tuple that only groups arguments
         if args and kwargs:
-            self.form, self.batch, self.tuples = "mixed", (args, kwargs), [(), ("0",)]
+            self.form = "mixed"
+            self.batch = (args, kwargs)
+            self.tuples = [(), ("0",)]
         elif kwargs:
-            self.form, self.batch = "keywords", kwargs
+            self.form = "keywords"
+            self.batch = kwargs
         elif len(args) == 1:
-            self.form, self.batch = "lone", args[0]
+            self.form = "lone"
+            self.batch = args[0]
         else:
-            self.form, self.batch, self.tuples = "positional", args, [()]
+            self.form = "positional"
+            self.batch = args
+            self.tuples = [()]
 
-    def arguments(self, batch: Any) -> tuple[Any, Any]:
-        args, kwargs = {"lone": ((batch,), {}), "keywords": ((), batch)}.get(self.form, (batch, {}))
-        if self.form == "mixed":
-            args, kwargs = batch if isinstance(batch, list | tuple) and len(batch) == 2 else (0, 0)
-        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping):
-            raise TensorcastError(
-                f"a hook turned the {self.form} arguments of the call into a "
-                f"{type(batch).__name__}. Return them in the form that it was given."
-            )
-        return args, kwargs
+    def arguments(self, batch: Batch) -> tuple[Any, Any]:
+        is_listed = isinstance(batch, list | tuple)
+        if self.form == "lone":
+            return (batch,), {}
+        if self.form == "positional" and is_listed:
+            return batch, {}
+        if self.form == "keywords" and isinstance(batch, Mapping):
+            return (), batch
+        if self.form == "mixed" and is_listed and len(batch) == 2:
+            args, kwargs = batch
+            if isinstance(args, list | tuple) and isinstance(kwargs, Mapping):
+                return args, kwargs
+        raise TensorcastError(
+            f"a hook turned the {self.form} arguments of the call into a "
+            f"{type(batch).__name__}. Return them in the form that it was given."
+        )
 
 # %% ../nbs/api/15_parallel.ipynb #25cc1d06
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -92,7 +105,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self,
         *args: Any,  # The module's positional arguments
         **kwargs: Any,  # The module's keyword arguments
-    ) -> Any:
+    ) -> Batch:
         "Transfer the arguments to the module's device, then run as torch does."
         args, kwargs = self._prepare(args, kwargs)
         return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -120,8 +133,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
         fields: Pattern = (),  # Without a spec: the sequences that hold fields
         output_samples: Pattern = (),  # The output's sequences that hold samples
         output_fields: Pattern = (),  # The output's sequences that hold fields
-        scratch: str
-        | Sequence[str] = (),  # Globs for attributes that `forward` sets only for itself
+        scratch: str | Sequence[str] = (),  # Globs for attributes that `forward` sets for itself
     ) -> None:
         nn.Module.__init__(self)
         if not isinstance(module, nn.Module):
@@ -130,11 +142,14 @@ class DataParallel(nn.DataParallel[nn.Module]):
         self.device_ids = [d if d.index is None else d.index for d in self.devices]
         self.output_device = self.devices[0] if output_device is None else _indexed(output_device)  # type: ignore[assignment]
         self.transfer = None if transfer is False else as_transfer(transfer)
-        self.shared, self.dim = as_patterns("shared", shared), as_dim(dim)
-        self.samples, self.fields = as_patterns("samples", samples), as_patterns("fields", fields)
+        self.shared = as_patterns("shared", shared)
+        self.dim = as_dim(dim)
+        self.samples = as_patterns("samples", samples)
+        self.fields = as_patterns("fields", fields)
         self.output_samples = as_patterns("output_samples", output_samples)
         self.output_fields = as_patterns("output_fields", output_fields)
-        self.spec, self.output_spec = spec, output_spec
+        self.spec = spec
+        self.output_spec = output_spec
         self.scratch = tuple(map(str, as_patterns("scratch", scratch)))
         if spec is not None:
             layout_of(spec, 0, (self.shared, self.samples, self.fields))
@@ -151,7 +166,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
         self,
         *args: Any,  # The module's positional arguments
         **kwargs: Any,  # The module's keyword arguments
-    ) -> Any:
+    ) -> Batch:
         "Split the arguments, run a replica on each shard, and gather the results."
         _check_device(self.module, self.devices[0])
         call = _Call(args, kwargs)
@@ -182,7 +197,7 @@ class DataParallel(nn.DataParallel[nn.Module]):
 
         outputs = run_in_threads(work, devices, {x.device for _, x in named_tensors(call.batch)})
         for cache, parts in caches:
-            vars(cache).update(vars(OutputJoiner().join(OWN, to_device(parts, devices[0]))))
+            vars(cache).update(vars(OutputJoiner().join(OWN, to_device([*parts], devices[0]))))
         for name in sorted(updates.keep()):
             if not any(fnmatchcase(name, pattern) for pattern in self.scratch):
                 raise TensorcastError(
@@ -253,8 +268,8 @@ def _find_samples(parallel: DataParallel, call: _Call) -> Guess:
 
 # %% ../nbs/api/15_parallel.ipynb #10b2be63
 def _run(
-    parallel: DataParallel, module: nn.Module, call: _Call, batch: Any, device: torch.device
-) -> Any:
+    parallel: DataParallel, module: nn.Module, call: _Call, batch: Batch, device: torch.device
+) -> Batch:
     if parallel.transfer is not None:
         batch = Steps(parallel.transfer, device, module, replica_of=parallel.module)(batch)
     elif any(not x.is_cpu for _, x in named_tensors(batch)):  # What is on the CPU was kept there
@@ -265,8 +280,9 @@ def _run(
     return module(*args, **kwargs)
 
 # %% ../nbs/api/15_parallel.ipynb #26a01f5f
-def _gather(parallel: DataParallel, outputs: list[Any], sizes: list[int]) -> Any:
-    outputs, size = to_device(outputs, parallel.output_device), tuple(sizes)
+def _gather(parallel: DataParallel, outputs: list[Any], sizes: list[int]) -> Batch:
+    outputs = to_device(outputs, parallel.output_device)
+    size = tuple(sizes)
     if parallel.output_spec is not None:
         layout = layout_of(parallel.output_spec)
         check_sizes(layout, outputs, size)

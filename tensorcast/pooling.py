@@ -8,7 +8,7 @@ __all__ = ['PooledCollate']
 # %% ../nbs/api/02_pooling.ipynb #ee8960a3
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from ._base.foreign import package_of
 from ._pool.sending import Pooling
@@ -35,7 +35,9 @@ class PooledCollate(Pooling):
         cls = type(vars(self).get("collate_fn"))
         return type(self) if package_of(cls) in sys.stdlib_module_names else cls
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:  # The default trusts `__class__`
+    def __reduce_ex__(
+        self, protocol: SupportsIndex
+    ) -> tuple[Any, ...]:  # The default trusts `__class__`
         return object.__new__, (type(self),), self.__getstate__()
 
     def __getattr__(self, name: str) -> Any:
@@ -43,7 +45,7 @@ class PooledCollate(Pooling):
             raise AttributeError(name)
         return getattr(self.collate_fn, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name not in vars(self) and hasattr(self, name) and not hasattr(type(self), name):
             setattr(self.collate_fn, name, value)
         else:

@@ -7,11 +7,12 @@ __all__ = ['batch_size', 'split', 'take', 'concat']
 
 # %% ../nbs/api/12_shards.ipynb #fdbcb928
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from ._base.arguments import as_count, as_dim, as_index, as_sizes
+from ._base.types import Batch, BatchT
 from ._batch.patterns import Pad, Pattern, Side, padding, patterns_of
 from ._samples.cutting import Cutter, Picker
 from ._samples.guessing import Guess, Guesser
@@ -22,21 +23,19 @@ from .errors import TensorcastError
 from .spec import BatchSpec
 
 # %% ../nbs/api/12_shards.ipynb #0d85499f
-T = TypeVar("T")
-
-
 def _guesser(parts: list[Any], dim: int, said: tuple[Pattern, ...], **options: Any) -> Guesser:
     patterns = patterns_of(shared=said[0], samples=said[1], fields=said[2])
     return Guesser(parts, as_dim(dim), patterns, **options)
 
 # %% ../nbs/api/12_shards.ipynb #cd5a59c0
 def _find_samples(
-    batch: Any, spec: Any, dim: int, *said: Pattern
+    batch: Batch, spec: object, dim: int, *said: Pattern
 ) -> tuple[Layout, int, Guess | None]:
     "The layout, the size and any guess behind them. Only the caller knows which doubts matter."
     if spec is not None:
         layout = layout_of(spec, dim, said)
-        if (size := layout.size_of(batch)) is not None:
+        size = layout.size_of(batch)
+        if size is not None:
             return layout, size, None
     elif (guess := _guesser([batch], dim, said).guess()).size:
         return guess.layout, guess.size[0], guess
@@ -44,7 +43,7 @@ def _find_samples(
 
 # %% ../nbs/api/12_shards.ipynb #088a139e
 def batch_size(
-    batch: Any,  # A tensor or an array, or containers of them
+    batch: Batch,  # A tensor or an array, or containers of them
     *,
     spec: BatchSpec | None = None,  # Where the samples are, in place of `dim` and the patterns
     dim: int = 0,  # The dimension of tensors and arrays that runs over samples
@@ -60,7 +59,7 @@ def batch_size(
 
 # %% ../nbs/api/12_shards.ipynb #68a804f3
 def split(
-    batch: T,  # The batch to cut. Each shard has the same containers
+    batch: BatchT,  # The batch to cut. Each shard has the same containers
     chunks: int | None = None,  # At most this many shards, whose sizes differ by one at most
     *,
     size: int | None = None,  # In place of `chunks`: the size of each shard but the last
@@ -69,7 +68,7 @@ def split(
     shared: Pattern = (),  # Patterns for what is the same for all samples
     samples: Pattern = (),  # Patterns for sequences that hold samples
     fields: Pattern = (),  # Patterns for sequences that hold fields
-) -> list[T]:
+) -> list[BatchT]:
     "Cut `batch` into shards of whole samples. No shard is empty, and no sample is dropped."
     if (chunks is None) == (size is None):
         raise TensorcastError("pass either `chunks` or `size`.")
@@ -85,7 +84,7 @@ def split(
 
 # %% ../nbs/api/12_shards.ipynb #fc81a896
 def take(
-    batch: Any,  # The batch to pick from
+    batch: Batch,  # The batch to pick from
     index: Any,  # An int for one sample; a slice, a list of ints or a mask for a batch
     *,
     spec: BatchSpec | None = None,  # Where the samples are, in place of `dim` and the patterns
@@ -93,7 +92,7 @@ def take(
     shared: Pattern = (),  # Patterns for what is the same for all samples
     samples: Pattern = (),  # Patterns for sequences that hold samples
     fields: Pattern = (),  # Patterns for sequences that hold fields
-) -> Any:
+) -> Batch:
     "The samples of `batch` at `index`, in the batch's own containers."
     layout, total, guess = _find_samples(batch, spec, dim, shared, samples, fields)
     positions = as_index(index, total)
@@ -103,23 +102,24 @@ def take(
 
 # %% ../nbs/api/12_shards.ipynb #22ce1203
 def concat(
-    parts: Iterable[T],  # One or more batches of one structure, in order
+    parts: Iterable[BatchT],  # One or more batches of one structure, in order
     *,
     spec: BatchSpec | None = None,  # Where the samples are, in place of `like`, `dim` and patterns
     pad: Pad = None,  # Padding for unequal lengths: one value, or patterns mapped to values
     padding_side: Side = None,  # "left" or "right". By default the right
-    like: Any = None,  # A batch of the same structure. The parts are read as it is
+    like: Batch = None,  # A batch of the same structure. The parts are read as it is
     sizes: Sequence[int] | None = None,  # The number of samples in each part
     dim: int = 0,  # The dimension of tensors and arrays that runs over samples
     shared: Pattern = (),  # Patterns for what is the same for all samples
     samples: Pattern = (),  # Patterns for sequences that hold samples
     fields: Pattern = (),  # Patterns for sequences that hold fields
-) -> T:
+) -> BatchT:
     "Join batches into one. Shared values must be equal, and are kept once."
     listed = isinstance(parts, Iterable) and not isinstance(parts, Mapping | Tensor)
     if not listed or not (parts := list(parts)):
         raise TensorcastError("`parts` must be a list of one or more batches.")
-    known, said = as_sizes(sizes, len(parts)), (shared, samples, fields)
+    known = as_sizes(sizes, len(parts))
+    said = (shared, samples, fields)
     patterns, fill = padding(pad, padding_side)
     if spec is not None:
         if like is not None:
@@ -135,5 +135,5 @@ def concat(
             guess.check()
         layout = guess.layout
     patterns.check(parts[0])
-    result: T = Joiner(patterns).join(layout, parts, fill)
+    result: BatchT = Joiner(patterns).join(layout, parts, fill)
     return result

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ._base.arguments import as_count, as_dim
 from ._base.randomness import seeded
+from ._base.types import AnyLoader, Batch
 from ._batch.patterns import Pattern, Patterns, by_pattern
 from ._convert.hooks import Steps
 from ._loading.deferring import DeferringCollate
@@ -28,7 +29,7 @@ from .loader import DeviceLoader
 Counts = Mapping[Any, Callable[[Any], Any]]
 
 
-def _as_function(value: Any) -> Any:
+def _as_function(value: object) -> Callable[..., Any]:
     if not callable(value):
         raise TensorcastError(f"`counts` takes functions of the batch, not {value!r:.60}.")
     return value
@@ -77,9 +78,11 @@ class BatchSpec:
         as_is: Pattern = (),  # Patterns for values that depend on the batch, and that you recompute
     ) -> Self:
         "Learn a spec from a loader's collate function and eight items. The loader is not run."
-        inner, steps = loader, None
+        inner = loader
+        steps = None
         if isinstance(loader, DeviceLoader):
-            inner, steps = loader.loader, Steps(loader.transfer)
+            inner = loader.loader
+            steps = Steps(loader.transfer)
         if not isinstance(inner, DataLoader) or inner.batch_sampler is None:
             raise TensorcastError(
                 "`from_loader` needs a torch DataLoader that collates items. If the batches come "
@@ -89,7 +92,8 @@ class BatchSpec:
             items = _some_items(inner)
         collate = inner.collate_fn
         if isinstance(collate, DeferringCollate):
-            steps, collate = collate.steps(), collate.collate_fn
+            steps = collate.steps()
+            collate = collate.collate_fn
         if steps is None or not steps.hooks:
             return cls.from_collate(collate, items, counts=counts, as_is=as_is)
         return cls.from_collate(
@@ -99,7 +103,7 @@ class BatchSpec:
     @classmethod
     def from_batch(
         cls,
-        batch: Any,  # One batch, or one output of a model
+        batch: Batch,  # One batch, or one output of a model
         *,
         size: int | None = None,  # The number of samples in `batch`
         dims: Mapping[Any, int] | None = None,  # Maps patterns to the samples' dimension, if not 0
@@ -138,15 +142,19 @@ class BatchSpec:
 
     def __repr__(self) -> str:
         lines = list(islice(tree_lines(self._layout, "BatchSpec"), 201))
-        return "\n".join(lines[:200] + ["…"] * (len(lines) > 200))
+        if len(lines) > 200:
+            lines[-1] = "…"
+        return "\n".join(lines)
 
 # %% ../nbs/api/11_spec.ipynb #c18b0f3e
-def _some_items(loader: Any) -> list[Any]:
+def _some_items(loader: AnyLoader) -> list[Any]:
     "Eight items from the start of a stream, or from all over a dataset, which may be sorted."
-    dataset, sampler = loader.dataset, loader.sampler
+    dataset = loader.dataset
+    sampler = loader.sampler
     if isinstance(dataset, IterableDataset):
         stream = copy.copy(dataset)  # It may count what it has yielded
-        if (source := iter(stream)) is iter(stream):
+        source = iter(stream)
+        if source is iter(stream):
             raise TensorcastError(
                 "this dataset can be read only once, so probing it would use items up. Pass a few "
                 "to `BatchSpec.from_collate`."
@@ -155,7 +163,8 @@ def _some_items(loader: Any) -> list[Any]:
     try:
         # Running any other sampler could change the order of the next epoch.
         keys = sampler if isinstance(sampler, Sequence) else range(len(dataset))
-        count, fetch = min(len(keys), 8), getattr(dataset, "__getitems__", None)
+        count = min(len(keys), 8)
+        fetch = getattr(dataset, "__getitems__", None)
         # An odd offset for every other one, in case the dataset alternates between two sorts.
         keys = [keys[min(i * len(keys) // count | i % 2, len(keys) - 1)] for i in range(count)]
         items = fetch(keys) if fetch else [dataset[key] for key in keys]

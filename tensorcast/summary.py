@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ._base.torch_private import sparse_parts
+from ._base.types import Batch
 from ._batch.kinds import SCALARS
 from ._batch.objects import TENSOR
 from ._batch.outline import Node, outline
@@ -46,7 +47,7 @@ class Row(NamedTuple):
     note: str = ""
 
     def cells(self) -> list[str]:
-        pinned = "" if self.pinned is None else "yes" if self.pinned else "no"
+        pinned = {None: "", True: "yes", False: "no"}[self.pinned]
         size = "" if self.nbytes is None else show_bytes(self.nbytes)
         cells = [self.path, self.cls, self.shape, self.dtype, self.device, self.layout]
         cells += [pinned, size, self.note]
@@ -68,7 +69,10 @@ def _tensor_row(tensor: Tensor, depth: int, path: str) -> Row:
     name = type(tensor).__name__
     notes = ["subclass"] if is_decorated(tensor) else []
     tensor = to_plain(tensor)
-    layout, parts = _layout(tensor), [tensor]
+    if tensor.requires_grad:
+        notes.append("requires grad")
+    layout = _layout(tensor)
+    parts = [tensor]
     if layout.startswith("sparse"):
         parts = sparse_parts(tensor)
     elif layout == "jagged":
@@ -84,16 +88,22 @@ def _tensor_row(tensor: Tensor, depth: int, path: str) -> Row:
         layout,
         tensor.is_cpu and not tensor.is_mkldnn and parts[-1].is_pinned(),
         sum(part.numel() * part.element_size() for part in parts),
-        ", ".join(notes + ["requires grad"] * tensor.requires_grad),
+        ", ".join(notes),
     )
 
+# %% ../nbs/api/16_summary.ipynb #f2d2d040
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
 # %% ../nbs/api/16_summary.ipynb #a6180225
-def _preview(value: Any) -> str:
+def _preview(value: Batch) -> str:
     text = repr(value[:41] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 40 else f"{text[:39]}…"
 
 # %% ../nbs/api/16_summary.ipynb #980a5940
-_FOLD_LISTS, _FOLD_MAPPINGS = (6, 2), (40, 30)  # Above this many entries, show this many
+# Above this many entries, show this many.
+_FOLD_LISTS = (6, 2)
+_FOLD_MAPPINGS = (40, 30)
 
 
 class _Lister:
@@ -110,7 +120,7 @@ class _Lister:
             self.first[node] = name
             self.tensors.append(_tensor_row(node.value, depth, name))
             return self.tensors[-1:]
-        own_to = ["moves by its own .to"] * node.kind.own_to
+        own_to = ["moves by its own .to"] if node.kind.own_to else []
         if type(node.value) in SCALARS:
             return [row._replace(note=_preview(node.value))]
         if not node.opened:
@@ -120,19 +130,22 @@ class _Lister:
         entries = list(node.entries())
         if entries:
             self.first[node] = name
-        row = row._replace(shape=f"{len(entries)} item{'s' * (len(entries) != 1)}")
+        row = row._replace(shape=_counted(len(entries), "item"))
         listed = all(key == index for index, (key, _) in enumerate(entries) if type(key) is int)
         listed = listed and bool(entries) and type(entries[0][0]) is int
         if listed and all(type(child.value) in SCALARS for _, child in entries):
             shown = [_preview(child.value) for _, child in entries[:2]]
-            return [row._replace(note=", ".join(shown + ["…"] * (len(entries) > 2)))]
+            if len(entries) > 2:
+                shown.append("…")
+            return [row._replace(note=", ".join(shown))]
 
         limit, kept = _FOLD_LISTS if listed else _FOLD_MAPPINGS
         kept = kept if len(entries) > limit else len(entries)
         rows = [row._replace(note="".join(own_to))]
         for key, child in entries[:kept]:
             rows += self.rows(child, extend(path, key), depth + 1)
-        if folded := entries[kept:]:
+        folded = entries[kept:]
+        if folded:
             start = len(self.tensors)
             for key, child in folded:
                 self.rows(child, extend(path, key), depth + 1)
@@ -153,7 +166,7 @@ class Description:
 
     def _total(self) -> str:
         sizes = [f"{show_bytes(size)} on {name}" for name, size in self.bytes_by_device.items()]
-        return ", ".join([f"{self.tensors} tensor{'s' * (self.tensors != 1)}", *sizes])
+        return ", ".join([_counted(self.tensors, "tensor"), *sizes])
 
     def __repr__(self) -> str:
         table = [list(_COLUMNS)]
@@ -187,10 +200,11 @@ class Description:
 
 # %% ../nbs/api/16_summary.ipynb #67ddc83c
 def describe(
-    batch: Any,  # A tensor, or any nesting of containers with tensors inside
+    batch: Batch,  # A tensor, or any nesting of containers with tensors inside
 ) -> Description:
     "A table of what `batch` holds, with the totals as `tensors`, `nbytes` and `bytes_by_device`."
-    lister, sizes = _Lister(), Counter[str]()
+    lister = _Lister()
+    sizes = Counter[str]()
     rows = lister.rows(outline(batch, cached=True), (), 0)
     for row in lister.tensors:
         sizes[row.device] += row.nbytes or 0

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ._base.arguments import DeviceLike, DtypeLike, T, as_device, as_memory_format
+from ._base.arguments import DeviceLike, DtypeLike, as_device, as_memory_format
 from ._base.torch_private import never_compiled
+from ._base.types import Batch, BatchT
 from ._batch.patterns import Pattern, as_patterns
 from ._convert.calls import convert, warn_if_not_batch
 from ._convert.compiled import TracedConversion
@@ -32,12 +33,12 @@ from .errors import TensorcastError
 
 # %% ../nbs/api/05_transfer.ipynb #6f2d85f1
 def to_device(
-    batch: T,  # A tensor, or any nesting of containers with tensors inside
+    batch: BatchT,  # A tensor, or any nesting of containers with tensors inside
     device: DeviceLike,  # `"cuda"`, `0`, a `torch.device`, or `"auto"` for the accelerator if any
     *,
     non_blocking: bool | None = None,  # By default, asynchronous only where that is safe
     keep: Pattern = (),  # Patterns for what stays where it is
-) -> T:
+) -> BatchT:
     "`batch` with its tensors on `device`. Subclasses and their metadata stay."
     return convert(batch, keep, as_device(device), non_blocking, False, None)
 
@@ -69,8 +70,13 @@ class Transfer:
         self.device: Any = device
         self.dtype: Any = dtype
         self.memory_format: Any = memory_format
-        self.plain, self.hooks, self.non_blocking = plain, hooks, non_blocking
-        self.device, _, _, self.dtype, self.memory_format, _ = options_of(self)
+        self.plain = plain
+        self.hooks = hooks
+        self.non_blocking = non_blocking
+        checked = options_of(self)
+        self.device = checked.device
+        self.dtype = checked.dtype
+        self.memory_format = checked.memory_format
         self.keep_type = as_patterns("keep_type", keep_type)
         self.keep_device = as_patterns("keep_device", keep_device)
         self.keep_dtype = as_patterns("keep_dtype", keep_dtype)
@@ -78,40 +84,40 @@ class Transfer:
     @default_hook
     def on_before_batch_transfer(
         self,
-        batch: Any,  # On the host, with its subclasses
-    ) -> Any:
+        batch: Batch,  # On the host, with its subclasses
+    ) -> Batch:
         "Step 1. Override it to change the batch on the host."
         return batch
 
     @default_hook
     def transfer_batch_to_device(
         self,
-        batch: Any,  # What step 1 returned
+        batch: Batch,  # What step 1 returned
         device: torch.device | None,  # Where it should go, or `None` if no device was named
-    ) -> Any:
+    ) -> Batch:
         "Step 2. Override it to move the batch yourself."
         return settled(self).move(batch, device)
 
     @default_hook
     def on_after_batch_transfer(
         self,
-        batch: Any,  # On the device, with its subclasses
-    ) -> Any:
+        batch: Batch,  # On the device, with its subclasses
+    ) -> Batch:
         "Step 3. Override it to change the batch on the device."
         return batch
 
     def __call__(
         self,
-        batch: T,  # A tensor, or any nesting of containers with tensors inside
+        batch: BatchT,  # A tensor, or any nesting of containers with tensors inside
         *,
         dataloader_idx: int = 0,  # Which loader it came from, for the hooks that take this
-    ) -> T:
+    ) -> BatchT:
         "Take `batch` through all four steps."
         if is_dynamo_compiling():
             return _trace(self, batch, dataloader_idx)
         if has_no_hooks(self):
             whole = settled(self).whole
-            result: T = whole.patterns.walk(batch, whole)
+            result: BatchT = whole.patterns.walk(batch, whole)
         else:
             result = Steps(self, dataloader_idx=dataloader_idx)(batch)
         if result is batch:
@@ -123,8 +129,10 @@ class Transfer:
             name: getattr(self, name) for name in ("device", "dtype", "memory_format", *KEEPS)
         }
         shown = [f"{name}={value!r}" for name, value in options.items() if value]
-        shown += [] if self.plain else ["plain=False"]
-        shown += [] if self.hooks is None else [f"hooks=<{type(self.hooks).__name__}>"]
+        if not self.plain:
+            shown.append("plain=False")
+        if self.hooks is not None:
+            shown.append(f"hooks=<{type(self.hooks).__name__}>")
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -136,13 +144,13 @@ class Transfer:
         vars(self).update(state, memory_format=as_memory_format(state["memory_format"]))
 
 # %% ../nbs/api/05_transfer.ipynb #de8bb411
-def _trace(transfer: Transfer, batch: T, dataloader_idx: int) -> T:
+def _trace(transfer: Transfer, batch: BatchT, dataloader_idx: int) -> BatchT:
     "A transfer under `torch.compile`: inside the graph if it can be, and otherwise between two."
     if has_no_hooks(transfer):
         keep_device = as_patterns("keep_device", transfer.keep_device)
         keep_dtype = as_patterns("keep_dtype", transfer.keep_dtype)
         traced = TracedConversion(options_of(transfer), keep_device, keep_dtype)
-        result: T = traced(batch)
+        result: BatchT = traced(batch)
         if traced.complete:
             return result
     return _outside_graph(transfer, batch, dataloader_idx=dataloader_idx)

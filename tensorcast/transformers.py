@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 
 from ._base.arguments import DeviceLike
+from ._base.types import Batch
 from ._batch.outline import structural_copy
 from ._convert.hooks import MOVE, Steps, default_hook, settled, users_hook
 from ._convert.second_move import stop_second_move, warn_of_second_move
@@ -49,17 +50,17 @@ class TransferMixin:
     @default_hook
     def on_before_batch_transfer(
         self,
-        batch: Any,  # What the data collator returned
-    ) -> Any:
+        batch: Batch,  # What the data collator returned
+    ) -> Batch:
         "Override it to change the batch on the host."
         return Steps(Transfer(), None, super()).before(batch)
 
     @default_hook
     def transfer_batch_to_device(
         self,
-        batch: Any,  # What `on_before_batch_transfer` returned
+        batch: Batch,  # What `on_before_batch_transfer` returned
         device: torch.device,  # The Trainer's device, `args.device`
-    ) -> Any:
+    ) -> Batch:
         "Override it to move the batch yourself. The default is `to_device`, with `keep_device`."
         if users_hook(super(), MOVE):
             return Steps(Transfer(), device, super()).move(batch)
@@ -69,12 +70,12 @@ class TransferMixin:
     @default_hook
     def on_after_batch_transfer(
         self,
-        batch: Any,  # The batch after its move
-    ) -> Any:
+        batch: Batch,  # The batch after its move
+    ) -> Batch:
         "Override it to change the batch on the device, before subclasses are stripped."
         return Steps(Transfer(), None, super()).after(batch)
 
-    def _prepare_inputs(self: Any, inputs: Any) -> Any:
+    def _prepare_inputs(self: Any, inputs: Batch) -> Batch:
         before = self._placed
         self._placed = {*before, *(id(x) for _, x in named_tensors(inputs))}
         try:
@@ -82,7 +83,7 @@ class TransferMixin:
         finally:
             self._placed = before
 
-    def _prepare_input(self: Any, data: Any) -> Any:
+    def _prepare_input(self: Any, data: Batch) -> Batch:
         # The Trainer's own would move again what the transfer has left on the CPU.
         if self.transfer is False:
             return super()._prepare_input(data)  # type: ignore[misc]
@@ -105,12 +106,12 @@ def _steps_of(trainer: Any) -> Steps:
     return Steps(as_transfer(trainer.transfer), trainer.args.device, *owners)
 
 # %% ../nbs/api/24_transformers.ipynb #321f6f60
-def _transferring(cls: Any, name: str) -> Callable[..., Any]:
+def _transferring(cls: type, name: str) -> Callable[..., Any]:
     "The method `name` of `cls`, which makes a loader, with the transfer added to its result."
     own = vars(cls).get(name)
 
     @wraps(own or getattr(Trainer, name))
-    def get(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def get(trainer: Any, *args: object, **kwargs: object) -> Any:
         # Looked up for each call: a further subclass may put another base after `cls`.
         method = own.__get__(trainer) if own else getattr(super(cls, trainer), name)
         loader = method(*args, **kwargs)

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ._base.arguments import T, as_flag
+from ._base.arguments import as_flag
+from ._base.types import Batch, BatchT
 from ._batch.objects import TENSOR
 from ._batch.outline import Node, outline, refuse_explosion
 from ._batch.patterns import Pattern, patterns_of
@@ -21,22 +22,22 @@ from .errors import TensorcastError
 # %% ../nbs/api/18_tree.ipynb #d00b022f
 def map_tensors(
     fn: Callable[[Tensor], Any],  # Called once for each distinct tensor
-    batch: T,  # A tensor, or any nesting of containers with tensors inside
+    batch: BatchT,  # A tensor, or any nesting of containers with tensors inside
     *,
     keep: Pattern = (),  # Patterns for the tensors that are left as they are
-) -> T:
+) -> BatchT:
     "`batch` with each tensor replaced by what `fn` returns for it."
     if not callable(fn):
         raise TensorcastError(
             f"`fn` must be a function, not a {type(fn).__name__}. The order is "
             "`map_tensors(fn, batch)`."
         )
-    result: T = patterns_of(keep=keep).walk(batch, Rule(fn, keeps_cached=False))
+    result: BatchT = patterns_of(keep=keep).walk(batch, Rule(fn, keeps_cached=False))
     return result
 
 # %% ../nbs/api/18_tree.ipynb #efcd765f
 def named_tensors(
-    batch: Any,  # A tensor, or any nesting of containers with tensors inside
+    batch: Batch,  # A tensor, or any nesting of containers with tensors inside
     *,
     remove_duplicate: bool = True,  # List a tensor that appears twice at its first path only
 ) -> Iterator[tuple[str, Tensor]]:

@@ -20,30 +20,28 @@ from torch.compiler import is_dynamo_compiling
 
 from tensorcast._base.torch_private import (
     TORCH_MARKS,
-    admit_to_graphs,
     base_of,
     call_plainly,
     compiled_only_inline,
     never_compiled,
     subclasses_off,
     use_count,
-    while_tracing,
 )
+from ._base.torch_tracing import admit_to_graphs, while_tracing
+from ._base.types import Args, Kwargs
 from ._batch.objects import cached_names, slots_of
 from ._batch.subclasses import COORDINATES, alias, decorates, metadata_of
 from ._batch.walk import Rule, Walk
-from ._samples.following import beside_a_batch, followed, joins, of_joined, written
-from ._samples.per_sample import SAMPLES, Explaining, Metadata, reasons, without
-from ._samples.traced import inherit
+from ._metadata.following import beside_a_batch, followed, joins, of_joined, written
+from ._metadata.per_sample import SAMPLES, Explaining, Metadata, reasons, without
+from ._metadata.traced import inherit
 from .errors import TensorcastError
 
 # %% ../nbs/api/08_typed.ipynb #fe7edefd
 class TypedTensor(Tensor, Explaining):
     "A base class for tensors that carry a type and metadata through every op."
 
-    _unshared = TORCH_MARKS | {
-        COORDINATES
-    }  # With its cached properties: what results do not inherit
+    _unshared = TORCH_MARKS | {COORDINATES}  # Results inherit neither these nor cached properties
     _special = _unshared | {SAMPLES}  # Metadata that has none of these is simply copied
 
     def __new__(
@@ -77,13 +75,15 @@ class TypedTensor(Tensor, Explaining):
             raise TensorcastError(f"a TypedTensor cannot have slots. Remove {cls.__name__}'s.")
         cls._unshared = TypedTensor._unshared | cached_names(cast(Any, cls))
         cls._special = cls._unshared | {SAMPLES}
-        owner = next(base for base in cls.__mro__ if "__torch_function__" in vars(base))
-        if not issubclass(owner, TypedTensor):
+        if not issubclass(_handler_of(cls), TypedTensor):
             cast(Any, cls).__torch_function__ = classmethod(_around(cls))
 
     @classmethod
     @compiled_only_inline  # A graph of its own would be used again for another `func`
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        # Dense for speed: this runs for every op, and `benchmarks/ops.py` times it.
         if is_dynamo_compiling():  # It cannot trace an assignment to `__class__`
             return _traced(cls, func, types, args, kwargs or {})
         if kwargs or len(types) > 1:
@@ -136,9 +136,9 @@ class TypedTensor(Tensor, Explaining):
 
     def __format__(self, spec: str) -> str:
         # torch formats only a plain tensor as a number, and a typed loss should print like one.
-        return (
-            format(alias(self, Tensor), spec) if self.ndim == 0 else object.__format__(self, spec)
-        )
+        if self.ndim == 0:
+            return format(alias(self, Tensor), spec)
+        return object.__format__(self, spec)
 
 # %% ../nbs/api/08_typed.ipynb #d305fd7c
 # The reference count of an object that only one variable holds, when it is taken in the expression
@@ -147,9 +147,15 @@ def _unheld() -> int:
     return min(2, getrefcount(_fresh := object()))
 
 
-_UNHELD, _SIZE = _unheld(), torch.Size
+_UNHELD = _unheld()
+_SIZE = torch.Size
 _COPYING = {Tensor.__setitem__: 2, Tensor.copy_: 1}  # With the place of the source
 _ASK_CPP = torch.__version__ < "2.11"  # Before that, `getrefcount` may miss a holder in C++
+
+# %% ../nbs/api/08_typed.ipynb #74408dad
+def _handler_of(cls: type) -> type:
+    "The base whose `__torch_function__` runs."
+    return next(base for base in cls.__mro__ if "__torch_function__" in vars(base))
 
 # %% ../nbs/api/08_typed.ipynb #738e9b4f
 def _operands(args: Any, kwargs: Any) -> Iterator[Any]:
@@ -168,12 +174,14 @@ def _inherited(operand: Any) -> Metadata:
     return {name: value for name, value in own.items() if name not in unshared}
 
 # %% ../nbs/api/08_typed.ipynb #1da07dda
-def _of_joined(cls: Any, func: Any, args: Any, kwargs: Any, result: Tensor) -> Metadata | None:
+def _of_joined(
+    cls: type["TypedTensor"], func: Callable[..., Any], args: Any, kwargs: Any, result: Tensor
+) -> Metadata | None:
     tensors = args[0] if args else kwargs["tensors"]
     dicts = [each.__dict__ for each in tensors if isinstance(each, cls)]
     with suppress(RuntimeError, ValueError):  # They hold arrays
         if dicts and cls._special.isdisjoint(dicts[0]) and dicts.count(dicts[0]) == len(dicts):
-            return cast(Metadata, dicts[0])
+            return dicts[0]
     parts = [
         _inherited(each) if isinstance(each, TypedTensor) and issubclass(cls, type(each)) else None
         for each in tensors
@@ -182,12 +190,16 @@ def _of_joined(cls: Any, func: Any, args: Any, kwargs: Any, result: Tensor) -> M
         return of_joined(func, args, kwargs or {}, parts, result) if dicts else None
 
 # %% ../nbs/api/08_typed.ipynb #c931f46c
-def _typed_operands(args: Any, kwargs: Any) -> list[Tensor]:
+def _typed_operands(args: Args, kwargs: Kwargs | None) -> list[Tensor]:
     return [each for each in _operands(args, kwargs) if isinstance(each, TypedTensor)]
 
 # %% ../nbs/api/08_typed.ipynb #1d2e370c
 def _metadata(
-    cls: Any, func: Any, args: Any, kwargs: Any, results: Sequence[Tensor]
+    cls: type["TypedTensor"],
+    func: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs | None,
+    results: Sequence[Tensor],
 ) -> list[Metadata]:
     "For each result, that of the first operand of class `cls`."
     if results and joins(args, kwargs):
@@ -257,7 +269,13 @@ def _around(child: Any) -> Callable[..., Any]:
 _GETTERS = torch.overrides.get_default_nowrap_functions()  # `.grad` and `._base`
 
 
-def _typed_alias(result: Tensor, cls: Any, func: Any, args: Any, kwargs: Any) -> Tensor:
+def _typed_alias(
+    result: Tensor,
+    cls: type["TypedTensor"],
+    func: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs | None,
+) -> Tensor:
     "For a result that someone else may hold: itself if it is the caller's, or else a typed alias."
     if func in _GETTERS or any(result is operand for operand in _operands(args, kwargs)):
         return result
@@ -269,11 +287,20 @@ def _typed_alias(result: Tensor, cls: Any, func: Any, args: Any, kwargs: Any) ->
     return typed
 
 # %% ../nbs/api/08_typed.ipynb #e41e97c9
-def _typed_entries(results: Any, unheld: bool, cls: Any, func: Any, args: Any, kwargs: Any) -> Any:
+def _typed_entries(
+    results: Any,
+    unheld: bool,
+    cls: type["TypedTensor"],
+    func: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs | None,
+) -> Any:
     "The sequence `results` with its plain tensors typed."
     if not isinstance(results[0], Tensor):
         return results
-    entries, new, replaced = [], [], False
+    entries = []
+    new = []
+    replaced = False
     for index in range(len(results)):
         # The sequence holds one more reference.
         alone = getrefcount(entry := results[index]) == _UNHELD + 1
@@ -294,7 +321,13 @@ def _typed_entries(results: Any, unheld: bool, cls: Any, func: Any, args: Any, k
 
 # %% ../nbs/api/08_typed.ipynb #96f01750
 @never_compiled
-def _outside_graph(cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+def _outside_graph(
+    cls: type["TypedTensor"],
+    func: Callable[..., Any],
+    types: tuple[type, ...],
+    args: Args,
+    kwargs: Kwargs | None,
+) -> Any:
     return TypedTensor.__torch_function__.__func__(cls, func, types, args, kwargs)  # type: ignore[attr-defined]
 
 # %% ../nbs/api/08_typed.ipynb #5f903264
@@ -302,7 +335,7 @@ def _binds_a_method(func: Any) -> bool:
     return getattr(func, "__name__", "") == "__get__" and isinstance(func.__self__, FunctionType)
 
 # %% ../nbs/api/08_typed.ipynb #81b51ae7
-def _method_name(func: Any) -> str | None:
+def _method_name(func: Callable[..., Any]) -> str | None:
     "That of a tensor's method in Python. Traced as a function, it would come back here for ever."
     names = (name for name, method in vars(Tensor).items() if method is func)
     return next(names, None) if isinstance(func, FunctionType) else None
@@ -342,17 +375,16 @@ def _traced(cls: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 # %% ../nbs/api/08_typed.ipynb #eea3866f
 @lru_cache(maxsize=1024)
-def _has_own_rules(other: Any, cls: Any) -> bool:
+def _has_own_rules(other: Any, cls: type["TypedTensor"]) -> bool:
     "Whether an op between a `cls` and an `other` must be left to `other`."
     if issubclass(other, TypedTensor) or issubclass(cls, other):
         return False
     if not issubclass(other, Tensor) or not decorates(other):
         return True
-    owner = next(base for base in other.__mro__ if "__torch_function__" in vars(base))
-    return owner is not Tensor
+    return _handler_of(other) is not Tensor
 
 # %% ../nbs/api/08_typed.ipynb #5529be61
-def _delegate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _delegate(func: Callable[..., Any], args: Args, kwargs: Kwargs | None) -> Any:
     "Call `func` with plain tensors in place of the typed ones."
     originals: dict[int, Tensor] = {}
 
@@ -368,7 +400,9 @@ def _delegate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return originals.get(id(result), result)
 
 # %% ../nbs/api/08_typed.ipynb #cf14db3e
-def _call(cls: type, func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+def _call(
+    cls: type, func: Callable[..., Any], types: tuple[type, ...], args: Args, kwargs: Kwargs | None
+) -> Any:
     "`func` without this class's handling, but with that of any class that has rules of its own."
     for other in types:
         if other is not cls and _has_own_rules(other, cls):

@@ -21,7 +21,7 @@ ADAPTERS = (".fastai", ".lightning", ".accelerate", ".transformers")
 RETURNED = {
     "amp": "StepResult",
     "boundary": "CastHandle",
-    "diagnosis": "Cost Diagnosis Finding",
+    "diagnosis": "Cost Diagnosis",
     "loader_diagnosis": "Finding LoaderDiagnosis",
     "speed": "FastDataset",
     "summary": "Description Row",
@@ -120,7 +120,7 @@ def test_every_form_of_import_is_seen(source):
     }
 
 
-LAYERS = [["errors"], ["_base"], ["_batch"], ["_convert"], ["_samples"]]
+LAYERS = [["errors"], ["_base"], ["_batch"], ["_convert"], ["_metadata"], ["_samples"]]
 LAYERS += [["_kernels"], ["_frameworks", "_pool", "_images"]]
 LAYERS += [["_loading"], ["_cache", "_parallel", "_collect", "_amp"]]
 LAYERS += [["_hooks"], ["_pillow"], ["_steps"], ["_fetching"], ["_diagnosis"]]
@@ -158,6 +158,22 @@ def test_other_libraries_classes_are_named_in_few_places():
         each for each in places if not each.startswith(("_frameworks/", "_hooks/", "_steps/"))
     }
     assert others == {"_base/foreign.py", "_batch/libraries.py"}
+
+
+def test_no_private_package_has_more_than_ten_modules():
+    counts = {path.name: len([*path.glob("[a-z]*.py")]) for path in PACKAGE.glob("_[a-z]*/")}
+    assert {name: count for name, count in counts.items() if count > 10} == {}
+
+
+def test_the_source_is_plain():
+    "One assignment for each name, and few annotations that tell nothing."
+    nodes = [node for x in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(x.read_bytes()))]
+    assignments = [node for node in nodes if isinstance(node, ast.Assign)]
+    unpacking = [node for node in assignments if isinstance(node.targets[0], ast.Tuple)]
+    assert [ast.unparse(node) for node in unpacking if isinstance(node.value, ast.Tuple)] == []
+    written = [getattr(node, name, None) for node in nodes for name in ("annotation", "returns")]
+    annotations = [ast.unparse(each) for each in written if each]
+    assert annotations.count("Any") < 0.15 * len(annotations)
 
 
 def test_every_warning_goes_through_one_function():

@@ -23,7 +23,9 @@ from tensorcast._base import torch_private
 
 # Private names of Python and of other libraries, in the modules that may use them.
 FOREIGN = {
-    "*": "_asdict _fields _make _replace _getframe",
+    "*": "_asdict _fields _make _replace",
+    "errors": "_getframe",
+    "callers": "_getframe",
     "objects": "_attrs_cached_hash",
     "libraries": "_batch _cache _consolidated _device _is_locked _is_memmap _is_non_tensor "
     "_is_shared _is_tensorclass _key _last_op _locked_schema _memmap_prefix _non_tensordict "
@@ -39,12 +41,14 @@ FOREIGN = {
     "checkpoints": "_ddp _unit _weight",
     "summary": "_format",
     "randomness": "_bit_generator _inst _rand",
-    "pillow": "_MAPMODES _close_exclusive_fp_after_loading _decoder _exclusive_fp _tile_size",
+    "decoding": "_MAPMODES _close_exclusive_fp_after_loading _decoder _exclusive_fp _tile_size",
     "moves": "_log_ratio",
     "draws": "_apply_transform",
     "encoding": "_applied_operations _decoder _exif _fp",
     "locks": "_at_fork_reinit",
     "deferring": "_new _readonly",
+    "operations": "_new",
+    "colour": "_new",
     "spawning": "_extra_reducers _forkserver _preload_modules",
     "trials": "_forkserver",
 }
@@ -88,9 +92,8 @@ def test_every_form_of_private_name_is_seen(source):
 def test_no_other_module_reaches_into_torch():
     files = Path(torch_private.__file__).parents[1].rglob("*.py")
     names = {file: private_names(file.read_text("utf-8")) for file in files}
-    names = {
-        k: v for k, v in names.items() if k.stem not in ("torch_private", "old_names", "_modidx")
-    }
+    exempt = "torch_private", "torch_tracing", "old_names", "_modidx"
+    names = {file: found for file, found in names.items() if file.stem not in exempt}
     assert {"loader", "pool", "walk"} < {file.stem for file in names}
     ours = {"_settled", "_options"}.union(*(defined for _, defined in names.values()))
     for module, (used, _) in names.items():

@@ -37,7 +37,8 @@ def holders_of(stepper: Any) -> list[Tensor]:
 
 # %% ../../nbs/internals/amp/86_checkpoints.ipynb #06571f0f
 def _settings(stepper: Any) -> dict[str, Any]:
-    if masters := stepper._masters:
+    masters = stepper._masters
+    if masters:
         masters.refresh()
     optimizers = listed(stepper.optimizer)
     return {
@@ -55,8 +56,10 @@ FORMAT = 2
 
 
 def state_of(stepper: Any) -> dict[str, Any]:
-    settings, masters = _settings(stepper), stepper._masters
-    group, scaler = stepper._group, stepper.scaler
+    settings = _settings(stepper)
+    masters = stepper._masters
+    group = stepper._group
+    scaler = stepper.scaler
     if group.count and not group.grads and stepper._reduction.mesh is not None:
         raise TensorcastError(
             "FSDP2 is holding this group's gradients back, so the state would lack them. "
@@ -77,7 +80,7 @@ def state_of(stepper: Any) -> dict[str, Any]:
     }
 
 # %% ../../nbs/internals/amp/86_checkpoints.ipynb #71823283
-def _checked(state: Any, ours: dict[str, Any]) -> dict[str, Any]:
+def _checked(state: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
     "A copy of `state` in the current format, if it fits the settings `ours`."
     if not isinstance(state, Mapping):
         raise TensorcastError(f"expected a stepper's `state_dict`, not {state!r:.60}.")
@@ -96,13 +99,15 @@ def _checked(state: Any, ours: dict[str, Any]) -> dict[str, Any]:
     return {"updates": 0, "recovery": [0.0, 0.0, False], **copy.deepcopy(dict(state))}
 
 # %% ../../nbs/internals/amp/86_checkpoints.ipynb #c4b4c897
-def load_state(stepper: Any, state: Any) -> None:
-    state, masters = _checked(state, _settings(stepper)), stepper._masters
+def load_state(stepper: Any, state: dict[str, Any]) -> None:
+    state = _checked(state, _settings(stepper))
+    masters = stepper._masters
     for name in ("optimizer", "scheduler"):
         parts = listed(getattr(stepper, name))
         for part, saved in zip(parts, state[name] if len(parts) > 1 else [state[name]]):  # noqa: B905
             part.load_state_dict(saved)
-    scaler, stepper._updates = stepper.scaler, state["updates"]
+    scaler = stepper.scaler
+    stepper._updates = state["updates"]
     scaler.load_state_dict(state["scaler"])
     scaler.before, scaler.goal, scaler.held = state["recovery"]
     if masters:
@@ -138,8 +143,12 @@ def rebuilt(stored: dict[str, Any]) -> dict[str, Any]:
         new["scaler"] = LossScaler(new["_device"].type, enabled=new["scaler"].is_enabled())
         new["scaler"].load_state_dict(stored["scaler"].state_dict())
     for name, cls in _PARTS.items():
-        if isinstance(state := new[name], dict):
+        state = new[name]
+        if isinstance(state, dict):
             part: Any = object.__new__(cls)
             new[name] = part
-            getattr(part, "__setstate__", vars(part).update)(state)
+            if hasattr(part, "__setstate__"):
+                part.__setstate__(state)
+            else:
+                vars(part).update(state)
     return new

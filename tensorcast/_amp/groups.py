@@ -25,7 +25,7 @@ from ..errors import TensorcastError
 Weight: TypeAlias = float | Tensor
 
 
-def as_weight(weight: Any, device: torch.device | None) -> Weight:
+def as_weight(weight: object, device: torch.device | None) -> Weight:
     "The argument `weight`, checked as far as the host can see."
     one = not isinstance(weight, str) and math.prod(getattr(weight, "shape", ())) == 1
     if not (one and hasattr(weight, "__float__")):
@@ -60,7 +60,8 @@ def zeroed_unless(size: Weight, holders: list[Tensor]) -> Iterator[None]:
 
 # %% ../../nbs/internals/amp/83_groups.ipynb #c9376abd
 def _make_way(holder: "weakref.ref[Tensor]", own: Tensor, moved: set[int], grad: Tensor) -> None:
-    if (tensor := holder()) is not None and tensor.grad is own:
+    tensor = holder()
+    if tensor is not None and tensor.grad is own:
         tensor.grad = None
         moved.add(id(own))
 
@@ -76,7 +77,8 @@ class Group:
     def __init__(
         self, count: int = 0, weight: Weight = 0.0, unit: Weight = 0.0, scale: float | None = None
     ) -> None:
-        self.count, self.weight = count, weight  # So far
+        self.count = count
+        self.weight = weight  # So far
         self.unit = unit  # The weight that the gradients so far have been divided by
         self.scale = scale  # The loss scale when it began. A new one waits for the next group
         self.last: bool | None = None  # `None` until `autocast` is entered for a micro-batch
@@ -98,13 +100,17 @@ class Group:
         self, size: Weight, expected: int | None, over_ranks: Callable[[Weight], Weight]
     ) -> Weight:
         "Count a micro-batch, and give its loss's factor. `expected` is `None` for the last."
-        self.count, self.weight, self.last = self.count + 1, self.weight + size, None
+        self.count = self.count + 1
+        self.weight = self.weight + size
+        self.last = None
         if expected is not None:
             self.unit = _or(self.unit, over_ranks(size) * expected)
             return size / _or(self.unit, 1.0)
-        guess, self.unit = self.unit, over_ranks(self.weight)
+        guess = self.unit
+        self.unit = over_ranks(self.weight)
         correction: Any = guess / _or(self.unit, 1.0)
-        if (is_tensor := isinstance(correction, Tensor)) or correction != 1:
+        is_tensor = isinstance(correction, Tensor)
+        if is_tensor or correction != 1:
             for grad in self.grads.values():
                 grad.mul_(correction.to(grad.device) if is_tensor else correction)
         return size / _or(self.unit, 1.0)

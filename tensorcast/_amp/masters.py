@@ -6,10 +6,12 @@
 __all__ = ['norms_in_float32', 'Masters']
 
 # %% ../../nbs/internals/amp/81_masters.ipynb #f23c80b0
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .optimizers import listed, parameters_of
 from .._base.torch_private import copy_all, versions_of
@@ -40,7 +42,8 @@ def _halve(model: nn.Module, trained: set[Tensor], dtype: torch.dtype) -> dict[T
             elif weight.is_floating_point() and weight not in originals:
                 exact = weight.data if weight in trained else weight.data.cpu()
                 originals[weight] = None if weight.dtype is dtype else exact
-                weight.grad, weight.data = None, weight.data.to(dtype)
+                weight.grad = None
+                weight.data = weight.data.to(dtype)
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
     return originals
@@ -63,7 +66,7 @@ def _sum_of_bits(weight: Tensor) -> Tensor:
 
 # %% ../../nbs/internals/amp/81_masters.ipynb #ec9554c7
 @torch.no_grad()
-def _checksums(weights: Any) -> Tensor:
+def _checksums(weights: Iterable[Tensor]) -> Tensor:
     sums = [*map(_sum_of_bits, weights)]
     return torch.stack([each.to(sums[0].device) for each in sums]) if sums else torch.empty(0)
 
@@ -71,15 +74,20 @@ def _checksums(weights: Any) -> Tensor:
 class Masters:
     "The float32 copies of a model's weights."
 
-    def __init__(self, model: nn.Module, optimizer: Any, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer], dtype: torch.dtype
+    ) -> None:
         self.optimizer = optimizer  # One, or a list
         self.of: dict[Tensor, Tensor] = {}  # The master of each parameter that is trained
         self.originals = _halve(model, set(parameters_of(optimizer)), dtype)  # Of the rest
-        self.groups, self.versions, self.norms = 0, list[int](), torch.empty(0)
+        self.groups = 0
+        self.versions: list[int] = []
+        self.norms = torch.empty(0)
         self.refresh()
 
     def _mark(self) -> None:
-        self.versions, self.norms = versions_of(self.of), _checksums(self.of)
+        self.versions = versions_of(self.of)
+        self.norms = _checksums(self.of)
 
     def were_written(self) -> Tensor:
         "Whether any weight has changed since the masters last saw it. The host does not wait."
@@ -101,7 +109,7 @@ class Masters:
                 group["params"][:] = [self._adopt(optimizer, weight) for weight in group["params"]]
             self._mark()
 
-    def _adopt(self, optimizer: Any, weight: Tensor) -> Tensor:
+    def _adopt(self, optimizer: Optimizer, weight: Tensor) -> Tensor:
         if weight in self.originals:
             self.of[weight] = nn.Parameter(_merged(self.originals.pop(weight), weight))
             for key, value in optimizer.state.pop(weight, {}).items():
@@ -112,7 +120,8 @@ class Masters:
     def take_gradients(self) -> None:
         for weight, master in self.of.items():
             if weight.grad is not None:
-                grad, weight.grad = weight.grad, None
+                grad = weight.grad
+                weight.grad = None
                 master.grad = grad.float() if master.grad is None else master.grad.add_(grad)
 
     @torch.no_grad()
@@ -121,7 +130,7 @@ class Masters:
             copy_all(list(self.of), list(self.of.values()))
         self._mark()
 
-    def exact(self, tensor: Tensor) -> Any:
+    def exact(self, tensor: Tensor) -> Tensor:
         "The float32 value of one of the model's tensors."
         source = self.of.get(tensor, self.originals.get(tensor))
         return tensor if source is None else _merged(source, tensor)

@@ -6,6 +6,7 @@
 __all__ = ['listed', 'parameters_of', 'refuse_prepared', 'check_parts', 'follows_a_metric', 'advance', 'step_all']
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #d0401f5f
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -25,24 +26,26 @@ from tensorcast._base.foreign import (
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #d71ed87b
-def listed(given: Any) -> list[Any]:
+def listed(given: object) -> list[Any]:
     each = given if isinstance(given, list | tuple) else [given]
     return [one for one in each if one is not None]
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #92199968
-def parameters_of(optimizers: Any) -> list[Tensor]:
+def parameters_of(optimizers: Optimizer | Sequence[Optimizer]) -> list[Tensor]:
     return [p for each in listed(optimizers) for g in each.param_groups for p in g["params"]]
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #728b6d76
-def refuse_prepared(model: nn.Module, *others: Any) -> None:
+def refuse_prepared(model: nn.Module, *others: object) -> None:
     parts: list[Any] = [*model.modules(), *others]
     for part in parts:
         wrapped = PREPARED_BY_ACCELERATE.covers(type(part))
         by_fabric = PREPARED_BY_FABRIC.covers(type(part))
         if by_fabric and not FULL_PRECISION.includes(type(part._strategy.precision)):
-            owner, backward = "Fabric", "fabric.backward"
+            owner = "Fabric"
+            backward = "fabric.backward"
         elif wrapped or "_original_forward" in getattr(part, "__dict__", ()):
-            owner, backward = "accelerate", "accelerator.backward"
+            owner = "accelerate"
+            backward = "accelerator.backward"
         else:
             continue
         raise TensorcastError(
@@ -51,12 +54,12 @@ def refuse_prepared(model: nn.Module, *others: Any) -> None:
         )
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #144b1d52
-def _needs_argument(part: Any) -> bool:
+def _needs_argument(part: object) -> bool:
     step = getattr(type(part), "step", None)  # A scheduler replaces the object's own
     return step is not None and not binds(step, part)
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #0074e2e9
-def _check_optimizers(model: Any, given: Any) -> None:
+def _check_optimizers(model: nn.Module, given: object) -> None:
     optimizers = listed(given)
     if not isinstance(model, nn.Module) or {isinstance(x, Optimizer) for x in optimizers} != {True}:
         raise TensorcastError(
@@ -79,7 +82,7 @@ def _check_optimizers(model: Any, given: Any) -> None:
         )
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #7236229f
-def _check_takes_masters(optimizer: Any) -> None:
+def _check_takes_masters(optimizer: Optimizer) -> None:
     lists = {id(group["params"]) for group in optimizer.param_groups}
     for inner in (each for value in vars(optimizer).values() for each in listed(value)):
         if isinstance(inner, Optimizer) and inner is not optimizer:
@@ -92,8 +95,11 @@ def _check_takes_masters(optimizer: Any) -> None:
                 )
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #8cd24fd4
-def _check_schedulers(given: Any, optimizers: Any, updates_per_epoch: int | None) -> None:
-    schedulers, owners = listed(given), listed(optimizers)
+def _check_schedulers(
+    given: object, optimizers: Optimizer | Sequence[Optimizer], updates_per_epoch: int | None
+) -> None:
+    schedulers = listed(given)
+    owners = listed(optimizers)
     for scheduler in schedulers:
         name = type(scheduler).__name__
         if not hasattr(scheduler, "step"):
@@ -122,20 +128,25 @@ def _check_schedulers(given: Any, optimizers: Any, updates_per_epoch: int | None
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #cdcf036f
 def check_parts(
-    model: Any, optimizers: Any, schedulers: Any, half: bool, updates_per_epoch: int | None = None
+    model: nn.Module,
+    optimizers: Optimizer | Sequence[Optimizer],
+    schedulers: object,
+    half: bool,
+    updates_per_epoch: int | None = None,
 ) -> None:
     _check_optimizers(model, optimizers)
     refuse_prepared(model, *listed(optimizers), *listed(schedulers))
     _check_schedulers(schedulers, optimizers, updates_per_epoch)
-    for optimizer in listed(optimizers) if half else ():
-        _check_takes_masters(optimizer)
+    if half:
+        for optimizer in listed(optimizers):
+            _check_takes_masters(optimizer)
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #978b0453
-def follows_a_metric(scheduler: Any) -> bool:
+def follows_a_metric(scheduler: object) -> bool:
     return isinstance(scheduler, ReduceLROnPlateau) or TIMM_PLATEAU.covers(type(scheduler))
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #c1ee7365
-def advance(schedulers: Any, updates: int, updates_per_epoch: int | None = None) -> None:
+def advance(schedulers: object, updates: int, updates_per_epoch: int | None = None) -> None:
     "Tell the schedulers that update number `updates`, counted from 1, has been made."
     for scheduler in listed(schedulers):
         if hasattr(scheduler, "step_update"):
@@ -151,7 +162,8 @@ def advance(schedulers: Any, updates: int, updates_per_epoch: int | None = None)
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #6b02c775
 def _check_layouts(optimizer: Optimizer) -> None:
-    name, sparse = type(optimizer).__name__, isinstance(optimizer, SparseAdam)
+    name = type(optimizer).__name__
+    sparse = isinstance(optimizer, SparseAdam)
     strict = package_of(type(optimizer)) == "torch" and type(optimizer) not in (SGD, Adagrad)
     grads = (p.grad for p in parameters_of(optimizer) if p.grad is not None)
     if strict and any(grad.is_sparse != sparse for grad in grads):
@@ -161,7 +173,7 @@ def _check_layouts(optimizer: Optimizer) -> None:
         )
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #0119c7c5
-def _step_nested(remaining: list[Optimizer], *hook_arguments: Any) -> None:
+def _step_nested(remaining: list[Optimizer], *hook_arguments: object) -> None:
     while remaining:
         optimizer = remaining.pop()
         with ExitStack() as stack:
@@ -172,7 +184,7 @@ def _step_nested(remaining: list[Optimizer], *hook_arguments: Any) -> None:
             optimizer.step()
 
 # %% ../../nbs/internals/amp/80_optimizers.ipynb #51214845
-def step_all(given: Any) -> None:
+def step_all(given: object) -> None:
     optimizers = listed(given)
     for optimizer in optimizers:
         _check_layouts(optimizer)

@@ -48,7 +48,9 @@ class Reduction:
     def copy_out_of_buckets(self) -> None:
         "Another backward pass would overwrite gradients that are views of DDP's buckets."
         for wrapper in self.wrappers:
-            for parameter in wrapper.parameters() if wrapper.gradient_as_bucket_view else ():
+            if not wrapper.gradient_as_bucket_view:
+                continue
+            for parameter in wrapper.parameters():
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.clone()
 

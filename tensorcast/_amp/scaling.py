@@ -22,20 +22,26 @@ class LossScaler(torch.amp.GradScaler):
     held = False  # Overflows no longer lower the scale
 
     def advance(self, finite: bool) -> None:
-        if not (state := self.state_dict()):
+        state = self.state_dict()
+        if not state:
             return
-        scale, good = state["scale"], state[GROWTH_TRACKER] + 1 if finite else 0
+        scale = state["scale"]
+        good = state[GROWTH_TRACKER] + 1 if finite else 0
         if finite:
             if self.held or scale <= min(1, self.before / 256):
                 self.goal = self.before
             if scale < self.goal or good >= state["growth_interval"]:
-                scale, good = min(scale * state["growth_factor"], 2.0**127), 0
-            self.before, self.held = 0.0, False
+                scale = min(scale * state["growth_factor"], 2.0**127)
+                good = 0
+            self.before = 0.0
+            self.held = False
         elif not self.held:
-            self.before, self.goal = self.before or scale, 0.0
+            self.before = self.before or scale
+            self.goal = 0.0
             scale *= state["backoff_factor"]
             if scale < 2.0**-14:
-                scale, self.held = min(1.0, self.before), True
+                scale = min(1.0, self.before)
+                self.held = True
         self.load_state_dict(state | {"scale": scale, GROWTH_TRACKER: good})
         if self.held:
             warn(

@@ -8,12 +8,13 @@ __all__ = ['unscale', 'is_free_to_read', 'read_norm', 'kept_out', 'Misses']
 # %% ../../nbs/internals/amp/85_updates.ipynb #b9212654
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
+from torch.optim import Optimizer
 
 from .groups import Weight
 from .masters import Masters
@@ -54,7 +55,7 @@ def read_norm(total: Tensor, weight: Weight, masters: Masters | None) -> float |
     return float(norm) if count else None
 
 # %% ../../nbs/internals/amp/85_updates.ipynb #e8091f9d
-def _can_skip(optimizer: Any) -> bool:
+def _can_skip(optimizer: Optimizer) -> bool:
     known = type(optimizer) in (optim.Adam, optim.AdamW, optim.Adagrad, optim.SGD)
     groups = optimizer.param_groups
     with_momentum = (p for group in groups if group.get("momentum") for p in group["params"])
@@ -63,7 +64,7 @@ def _can_skip(optimizer: Any) -> bool:
 
 # %% ../../nbs/internals/amp/85_updates.ipynb #b7e6fa83
 @contextmanager
-def kept_out(bad: Tensor, optimizers: Any) -> Iterator[None]:
+def kept_out(bad: Tensor, optimizers: Optimizer | Sequence[Optimizer]) -> Iterator[None]:
     "A context in which a step does not use the gradients if `bad`."
     with ExitStack() as stack:
         for optimizer in listed(optimizers):
@@ -88,7 +89,8 @@ class Misses:
         weakref.finalize(stepper, self.check)
 
     def add(self, bad: Tensor) -> None:
-        self.count, self.updates = self.count + bad.int(), self.updates + 1
+        self.count = self.count + bad.int()
+        self.updates = self.updates + 1
         if bad.device.type in ("cuda", "xpu"):
             if self.arrived is None:
                 self.arrived = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=True)

@@ -11,7 +11,6 @@ __all__ = ['COORDINATE_TENSOR', 'ANNOTATION', 'PICTURE', 'META_TENSOR', 'TRANSFE
 
 # %% ../../nbs/internals/base/01_foreign.ipynb #3422e15e
 import sys
-from typing import Any
 
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from torch import Tensor
 _ALIASES = {"pytorch_lightning": "lightning", "lightning_fabric": "lightning"}
 
 
-def package_of(defined: Any) -> str:
+def package_of(defined: object) -> str:
     "The package that defines this class or function."
     package = str(getattr(defined, "__module__", "")).partition(".")[0]
     return _ALIASES.get(package, package)
@@ -58,7 +57,8 @@ MODEL_OUTPUT = Foreign("transformers.ModelOutput")
 RECOMPUTING = Foreign("torchvision.MultiScaleRoIAlign torchvision.AnchorGenerator")
 TIMM_PLATEAU = Foreign("timm.PlateauLRScheduler")
 LEARNER = Foreign("fastai.Learner")
-FSDP, FSDP2 = Foreign("torch.FullyShardedDataParallel"), Foreign("torch.FSDPModule")
+FSDP = Foreign("torch.FullyShardedDataParallel")
+FSDP2 = Foreign("torch.FSDPModule")
 PREPARED_BY_ACCELERATE = Foreign("accelerate.AcceleratedOptimizer accelerate.AcceleratedScheduler")
 PREPARED_BY_FABRIC = Foreign("lightning._FabricModule lightning._FabricOptimizer")
 FULL_PRECISION = Foreign("lightning.Precision")
@@ -73,12 +73,12 @@ ALBUMENTATIONS_FIXED = Foreign(" ".join(f"albumentations.{name}" for name in _FI
 NUMPY_GENERATOR = Foreign("numpy.Generator numpy.RandomState")
 
 # %% ../../nbs/internals/base/01_foreign.ipynb #6af0f4b7
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     "Whether `value` is a NumPy array. Nothing can be one before NumPy has been imported."
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 # %% ../../nbs/internals/base/01_foreign.ipynb #15c61bb7
-def is_image(value: Any) -> bool:
+def is_image(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 # %% ../../nbs/internals/base/01_foreign.ipynb #8f3a334f

@@ -6,18 +6,18 @@
 __all__ = ['random_state_kept', 'seeded', 'is_generator', 'Generators']
 
 # %% ../../nbs/internals/base/03_randomness.ipynb #cca199a8
-import ctypes
 import pickle
 import random
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import torch
 
 from .foreign import NUMPY_GENERATOR
+from .memory import bytes_at, bytes_of
 
 # %% ../../nbs/internals/base/03_randomness.ipynb #86bf119e
 @contextmanager
@@ -30,7 +30,8 @@ def random_state_kept(devices: Collection[torch.device] = ()) -> Iterator[None]:
                 module = torch.get_device_module(device)
                 stack.callback(module.set_rng_state, module.get_rng_state(device), device)
         stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
+        numpy = sys.modules.get("numpy")
+        if numpy:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
         yield
 
@@ -41,7 +42,8 @@ def seeded(seed: int) -> Iterator[None]:
     with random_state_kept():
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
-        if numpy := sys.modules.get("numpy"):
+        numpy = sys.modules.get("numpy")
+        if numpy:
             numpy.random.seed(seed)
         yield
 
@@ -57,33 +59,43 @@ def _whole_state(generator: Any) -> Any:
     legacy = hasattr(generator, "get_state")
     return pickle.dumps(generator.get_state(False) if legacy else generator.bit_generator.state)
 
-# %% ../../nbs/internals/base/03_randomness.ipynb #154eb4c1
-def _reader(generator: Any) -> Callable[[], Any]:
-    "A function that gives the generator's state."
+# %% ../../nbs/internals/base/03_randomness.ipynb #b4727651
+def _object_bytes(owner: object) -> memoryview:
+    "Its memory, after the header with the count of references."
+    header = object.__basicsize__
+    return bytes_at(id(owner) + header, type(owner).__basicsize__ - header)
 
-    def memory(owner: Any) -> Any:
-        header = object.__basicsize__
-        return (ctypes.c_char * (type(owner).__basicsize__ - header)).from_address(
-            id(owner) + header
-        )
+# %% ../../nbs/internals/base/03_randomness.ipynb #f4b56bb0
+def _torchs_state(generator: torch.Generator) -> bytes:
+    state = generator.get_state()
+    return bytes(bytes_of(state))
 
+# %% ../../nbs/internals/base/03_randomness.ipynb #34dbdea3
+class _StateReader:
+    "Gives the state of one of Python's or NumPy's generators."
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+        self.memory = _object_bytes(generator)
+        self.last_seen: object = None
+        self.state: object = None
+
+    def __call__(self) -> object:
+        generator = self.generator
+        if isinstance(generator, random.Random):
+            seen = bytes(self.memory), vars(generator).get("gauss_next")
+        else:
+            seen = bytes(self.memory), bytes(_object_bytes(generator._bit_generator))
+        if seen != self.last_seen:
+            self.last_seen = seen
+            self.state = _whole_state(generator)
+        return self.state
+
+# %% ../../nbs/internals/base/03_randomness.ipynb #e0eeb1db
+def _reader(generator: object) -> Callable[[], object]:
     if isinstance(generator, torch.Generator):
-        return lambda: ctypes.string_at((state := generator.get_state()).data_ptr(), state.nbytes)
-    own, is_pythons = memory(generator), isinstance(generator, random.Random)
-    last: list[Any] = [None, None]
-
-    def read() -> Any:
-        more = (
-            vars(generator).get("gauss_next")
-            if is_pythons
-            else memory_of(generator._bit_generator).raw
-        )
-        if (now := (own.raw, more)) != last[0]:
-            last[:] = now, _whole_state(generator)
-        return last[1]
-
-    memory_of = lru_cache(maxsize=1)(memory)
-    return read
+        return partial(_torchs_state, generator)
+    return _StateReader(generator)
 
 # %% ../../nbs/internals/base/03_randomness.ipynb #561315b6
 class Generators:
@@ -91,7 +103,8 @@ class Generators:
 
     def __init__(self, own: Iterable[Any] = ()) -> None:
         shared: list[Any] = [torch.default_generator, random._inst]
-        if numpy := sys.modules.get("numpy"):
+        numpy = sys.modules.get("numpy")
+        if numpy:
             shared.append(numpy.random.mtrand._rand)
         self.own = [each for each in dict.fromkeys(own) if each not in shared]
         self.all = [*self.own, *shared]

@@ -8,16 +8,14 @@ __all__ = ['Function', 'subclasses_off', 'call_plainly', 'as_subclass', 'use_cou
            'private', 'serves', 'pytree_rule', 'sparse_parts', 'shared_storage', 'iterates_as_stock', 'kept_iterator',
            'watch_iterator', 'starting_workers', 'between_epochs', 'collating_for', 'has_lost_a_worker', 'stop_workers',
            'worker_error', 'stack_first_with', 'forward_hooks', 'operator_calling', 'has_collate_rule',
-           'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'admit_to_graphs', 'Traced',
-           'while_tracing', 'base_of', 'uncompiled', 'unwrap', 'blank_replica', 'own_state', 'finish_replica',
-           'is_derived', 'versions_of', 'is_joining']
+           'constant_when_compiled', 'never_compiled', 'compiled_only_inline', 'base_of', 'uncompiled', 'unwrap',
+           'blank_replica', 'own_state', 'finish_replica', 'is_derived', 'versions_of', 'is_joining']
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ea5e1a67
 import importlib
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial, wraps
 from operator import attrgetter
 from types import CodeType
@@ -27,10 +25,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from .callers import caller_in
+from .types import AnyLoader, Batch, Reduced
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #467af607
-def _refuse(feature: str, name: object, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(feature: str, name: object, *args: object, **kwargs: object) -> NoReturn:
     raise TensorcastError(
         f"{feature} relies on a private name that torch {torch.__version__} lacks ({name}). "
         "Upgrade tensorcast, or install an earlier torch."
@@ -53,7 +53,7 @@ def serves(feature: str) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         @wraps(function)
-        def guarded(*args: Any) -> Any:
+        def guarded(*args: object) -> Any:
             try:
                 return function(*args)
             except (AttributeError, ImportError, KeyError) as error:
@@ -78,7 +78,8 @@ as_subclass: Callable[[Any, type], Tensor] = private(
 use_count: Callable[[Tensor], int] = private("_C.TensorBase._use_count", "TypedTensor")
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #641abb55
-IS_PARAMETER, IS_BUFFER = "_is_param", "_is_buffer"
+IS_PARAMETER = "_is_param"
+IS_BUFFER = "_is_buffer"
 TORCH_MARKS = frozenset({IS_PARAMETER, IS_BUFFER, "persistent"})
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #ef91871a
@@ -109,7 +110,7 @@ def shared_storage(nbytes: int) -> torch.UntypedStorage:
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #da5f1438
 @serves("DeviceLoader")
-def iterates_as_stock(loader: Any) -> bool:
+def iterates_as_stock(loader: AnyLoader) -> bool:
     "Whether `loader` yields just what its collate function returns."
     return isinstance(loader, DataLoader) and all(
         getattr(type(loader), name).__module__.startswith(("torch.utils.data.", "torchdata."))
@@ -117,7 +118,7 @@ def iterates_as_stock(loader: Any) -> bool:
     )
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #36e85a81
-def kept_iterator(loader: Any) -> Any:
+def kept_iterator(loader: AnyLoader) -> Any:
     "The iterator that a loader keeps for its persistent workers or its state, if any."
     kept = getattr(loader, "_iterator", None)
     return None if isinstance(kept, _NoIterator) else kept
@@ -128,13 +129,13 @@ PROGRESS = {ITERATOR: None, "_initial_iter_for_state_dict": False}
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #085c9ba3
 class _NoIterator:
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: AnyLoader) -> None:
         self.loader = weakref.ref(loader)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return type(None), ()
 
-    def _reset(self, loader: Any) -> None:
+    def _reset(self, loader: AnyLoader) -> None:
         loader._iterator = loader._get_iterator()
 
     def _shutdown_workers(self) -> None:
@@ -146,7 +147,7 @@ class _NoIterator:
         return loader.state_dict()
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #40e5f361
-def watch_iterator(loader: Any) -> Callable[[], bool]:
+def watch_iterator(loader: AnyLoader) -> Callable[[], bool]:
     "A function that says whether the loader's `_iterator` has been replaced since this call."
     if loader._iterator is None:
         loader._iterator = _NoIterator(loader)
@@ -156,14 +157,12 @@ def watch_iterator(loader: Any) -> Callable[[], bool]:
 # %% ../../nbs/internals/base/00_torch_private.ipynb #771d994f
 def starting_workers() -> Any:
     "The iterator that is starting a worker. It is `None` for another process."
-    frame: Any = sys._getframe(1)
-    while frame:
-        is_loader = frame.f_globals.get("__name__", "").endswith("dataloader")
-        if is_loader and frame.f_code.co_name == "__init__":
-            iterator = frame.f_locals.get("self")
-            if hasattr(iterator, "_index_queues"):
-                return iterator
-        frame = frame.f_back
+    frame = caller_in("dataloader", "__init__")
+    while frame is not None:
+        iterator = frame.f_locals.get("self")
+        if hasattr(iterator, "_index_queues"):
+            return iterator
+        frame = caller_in("dataloader", "__init__", above=frame)
     return None
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #cc1c4a40
@@ -171,7 +170,7 @@ def between_epochs(iterator: Any, call: Callable[[], None]) -> None:
     "Have a loader's iterator make this call as each epoch starts, and when it is freed."
     reset = weakref.WeakMethod(iterator._reset)
 
-    def reset_and_call(*args: Any, **options: Any) -> None:
+    def reset_and_call(*args: object, **options: object) -> None:
         reset()(*args, **options)  # type: ignore[misc]
         call()
 
@@ -181,22 +180,19 @@ def between_epochs(iterator: Any, call: Callable[[], None]) -> None:
 # %% ../../nbs/internals/base/00_torch_private.ipynb #05380bbc
 @cache
 def _last_line(code: CodeType) -> int:
-    return max(line or 0 for *_, line in code.co_lines()) if code.co_name == "fetch" else -1
+    return max(line or 0 for _, _, line in code.co_lines())
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #f1eb996e
 def collating_for() -> tuple[Any, bool]:
     "The fetcher whose samples are being collated, and whether they are to leave this process."
     # Only the call itself tells whether the loader batches, and a worker from a loader inside one.
-    frame: Any = sys._getframe(2)
-    while frame and frame.f_globals.get("__name__") != "torch.utils.data._utils.fetch":
-        frame = frame.f_back
-    if frame is None or frame.f_lineno != _last_line(frame.f_code):  # The dataset is being read
-        return None, False
-    fetcher = frame.f_locals["self"]
-    while frame and frame.f_code.co_name not in ("_worker_loop", "_next_data"):
-        frame = frame.f_back
-    is_worker = frame is not None and frame.f_code.co_name == "_worker_loop"
-    return fetcher, is_worker and threading.current_thread() is threading.main_thread()
+    fetching = caller_in("torch.utils.data._utils.fetch", "fetch")
+    if fetching is None or fetching.f_lineno != _last_line(fetching.f_code):
+        return None, False  # The dataset is being read
+    driver = caller_in("", "_worker_loop", "_next_data", above=fetching)
+    is_worker = driver is not None and driver.f_code.co_name == "_worker_loop"
+    is_main = threading.current_thread() is threading.main_thread()
+    return fetching.f_locals["self"], is_worker and is_main
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #35d83f4b
 def has_lost_a_worker(iterator: Any) -> bool:
@@ -208,9 +204,10 @@ def has_lost_a_worker(iterator: Any) -> bool:
     return any(code is not None and (code or not may_end) for code in codes)
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #c8505500
-def stop_workers(iterator: Any) -> None:
+def stop_workers(iterator: Iterator[Batch]) -> None:
     "End the worker processes of a loader's iterator now, rather than when it is collected."
-    if shutdown := getattr(iterator, "_shutdown_workers", None):
+    shutdown = getattr(iterator, "_shutdown_workers", None)
+    if shutdown:
         shutdown()
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #0a5e19a5
@@ -229,10 +226,11 @@ pin_as_stock: Callable[[Any], Any] = private(
 def stack_first_with(stack: Callable[[Any], Tensor | None]) -> None:
     "Have `default_collate` try `stack` on tensors, unless someone has already replaced its rule."
     collation = torch.utils.data._utils.collate
-    table, stock = collation.default_collate_fn_map, collation.collate_tensor_fn
+    table = collation.default_collate_fn_map
+    stock = collation.collate_tensor_fn
 
     @wraps(stock)
-    def collate(tensors: Any, **options: Any) -> Any:
+    def collate(tensors: Iterable[Tensor], **options: Any) -> Any:
         result = stack(tensors)
         return stock(tensors, **options) if result is None else result
 
@@ -250,7 +248,7 @@ def forward_hooks(steps: Sequence[object]) -> list[dict[int, Any]]:
     return tables
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #e8674834
-def operator_calling(operator: Any, function: Callable[..., Any]) -> Any:
+def operator_calling(operator: object, function: Callable[..., Any]) -> Any:
     "An operator that Python runs as `function`, and that torch's compilers take for `operator`."
     cls = torch._ops.OpOverloadPacket
     if type(operator) is not cls:
@@ -261,7 +259,7 @@ def operator_calling(operator: Any, function: Callable[..., Any]) -> Any:
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #958ee938
 @serves("`collate`")
-def has_collate_rule(value: Any) -> bool:
+def has_collate_rule(value: object) -> bool:
     "Whether `default_collate` has a rule for the class of `value`, which users can add."
     return any(
         isinstance(value, cls) for cls in torch.utils.data._utils.collate.default_collate_fn_map
@@ -287,163 +285,16 @@ def compiled_only_inline(function: Function) -> Function:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
         return function
     except AttributeError as error:
-        cause, refuse = str(error), never_compiled(_refuse)
+        cause = str(error)
+        refuse = never_compiled(_refuse)
 
     @wraps(function)
-    def only_outside_graphs(*args: Any) -> Any:
+    def only_outside_graphs(*args: object) -> Any:
         if torch.compiler.is_dynamo_compiling():
             refuse("`cast_forward` or a TypedTensor under torch.compile", cause)
         return function(*args)
 
     return cast(Function, only_outside_graphs)
-
-# %% ../../nbs/internals/base/00_torch_private.ipynb #6b93c587
-@cache
-def _mend_tracker() -> set[type]:
-    "For the classes in this set, an op in place keeps the class, and a loop over rows asks it."
-    tracker = importlib.import_module(
-        "torch._dynamo.variables.torch_function"
-    ).TensorWithTFOverrideVariable
-    classes: set[type] = set()
-    stock_unpack = tracker.unpack_var_sequence
-    stock_synchronize: Any = getattr(tracker, "synchronize_attributes", None)
-
-    def unpack(self: Any, translator: Any, *rest: Any, **options: Any) -> Any:
-        if self.class_type not in classes:
-            return stock_unpack(self, translator, *rest, **options)
-        return [*self.call_method(translator, "unbind", [], {}).items]
-
-    def synchronize(self: Any, *rest: Any, **options: Any) -> None:
-        cls = self.class_type
-        stock_synchronize(self, *rest, **options)
-        self.class_type = cls if cls in classes else self.class_type
-
-    tracker.unpack_var_sequence = unpack
-    tracker.synchronize_attributes = synchronize
-    return classes
-
-# %% ../../nbs/internals/base/00_torch_private.ipynb #231e652f
-@constant_when_compiled
-@serves("TypedTensor under torch.compile")
-def admit_to_graphs(cls: type) -> bool:
-    "Add `cls` to the subclasses that a compiled graph accepts."
-    wrappers = vars(importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers"))
-    if cls not in wrappers.get("HANDLED_TYPES", [cls]):  # torch 2.8 accepts any
-        wrappers["HANDLED_TYPES"] += (cls,)
-    _mend_tracker().add(cls)
-    if hasattr(
-        Tensor.as_subclass, "__code__"
-    ):  # fastai's. A graph of its own would call it for ever
-        compiled_only_inline(Tensor.as_subclass)
-    return True
-
-# %% ../../nbs/internals/base/00_torch_private.ipynb #2f898e93
-class Traced:
-    "A tensor that is being traced."
-
-    def __init__(self, translator: Any, tracker: Any) -> None:
-        self.translator = translator
-        self.tracker = tracker
-        self.cls = tracker.python_type()
-        self.fake = tracker.as_proxy().node.meta["example_value"]
-
-    def _guarded_dict(self, source: Any) -> dict[str, Any]:
-        "The real one at `source`. The graph then holds only for its keys."
-        from torch._dynamo.guards import GuardBuilder, install_guard
-
-        install_guard(source.make_guard(GuardBuilder.DICT_KEYS_MATCH))
-        output = self.translator.output
-        found: dict[str, Any] = output.resolve_source_value(source)
-        return found
-
-    def _attributes(self) -> dict[str, Any]:
-        from torch._dynamo.source import AttrSource
-        from torch._dynamo.variables import DeletedVariable, LazyVariableTracker
-
-        found = {}
-        if source := self.tracker.source:
-            for name, value in self._guarded_dict(AttrSource(source, "__dict__")).items():
-                found[name] = LazyVariableTracker.create(value, AttrSource(source, name))
-        found |= self.translator.output.side_effects.store_attr_mutations.get(self.tracker, {})
-        return {
-            name: x
-            for name, x in found.items()
-            if type(x) is not DeletedVariable and not name.startswith("_dynamo")
-        }
-
-    def names(self) -> list[str]:
-        return [*self._attributes()]
-
-    def keys_of(self, name: str) -> list[str]:
-        "Those of an attribute that is a dict."
-        value = self._attributes()[name]
-        return [*(self._guarded_dict(value.source) if value.source else value.as_python_constant())]
-
-    def has_the_values_of(self, other: "Traced", names: Any) -> bool:
-        "It says no where it cannot tell."
-        ours, theirs = self._attributes(), other._attributes()
-        pairs = [(ours[name], theirs[name]) for name in names if name in ours and name in theirs]
-        unlike = [(a, b) for a, b in pairs if not (a is b or (a.source and a.source == b.source))]
-        return len(pairs) == len(names) and all(
-            a.is_python_constant()
-            and b.is_python_constant()
-            and a.as_python_constant() == b.as_python_constant()
-            for a, b in unlike
-        )
-
-    def take(self, name: str, other: "Traced") -> None:
-        self.translator.output.side_effects.store_attr(
-            self.tracker, name, other._attributes()[name]
-        )
-
-    def delete(self, name: str) -> None:
-        from torch._dynamo.variables import DeletedVariable
-
-        self.translator.output.side_effects.store_attr(self.tracker, name, DeletedVariable())
-
-    def set(self, name: str, value: dict[str, str]) -> None:
-        from torch._dynamo.variables import VariableTracker
-
-        tracker = VariableTracker.build(self.translator, value)
-        self.translator.output.side_effects.store_attr(self.tracker, name, tracker)
-
-# %% ../../nbs/internals/base/00_torch_private.ipynb #0ed00240
-def _seen(translator: Any, tracker: Any) -> Any:
-    "A `Traced`, a container or a constant. `None` stands for anything else."
-    from torch._dynamo import variables
-
-    tracker = tracker.realize()
-    if isinstance(tracker, variables.TensorVariable):
-        return Traced(translator, tracker)
-    if isinstance(tracker, variables.ListVariable | variables.TupleVariable):
-        entries = [_seen(translator, each) for each in tracker.items]
-        return entries if isinstance(tracker, variables.ListVariable) else tuple(entries)
-    if isinstance(tracker, variables.ConstDictVariable):
-        return {
-            key: _seen(translator, each) for key, each in tracker.keys_as_python_constant().items()
-        }
-    if isinstance(tracker, variables.tensor.SymNodeVariable):
-        return tracker.sym_num
-    return tracker.as_python_constant() if tracker.is_python_constant() else None
-
-# %% ../../nbs/internals/base/00_torch_private.ipynb #bcfbfa3a
-def _call_at_compile_time(context: Any) -> None:
-    from torch._dynamo.variables import ConstantVariable
-
-    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    names = translator.symbolic_locals
-    function, *arguments = _seen(translator, names["call"])
-    names["outcome"] = ConstantVariable.create(function(*arguments))
-
-# %% ../../nbs/internals/base/00_torch_private.ipynb #964c87c3
-@serves("TypedTensor under torch.compile")
-def while_tracing(*call: Any) -> Any:
-    "In traced code: call the first argument with the others, at compile time."
-    from torch._dynamo.comptime import comptime
-
-    outcome = None
-    comptime(_call_at_compile_time)  # It reads `call`, and sets `outcome`
-    return outcome
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #2f26d4f4
 def base_of(view: Tensor) -> Tensor | None:
@@ -493,7 +344,7 @@ def is_derived(module: nn.Module, name: str) -> bool:
 
 # %% ../../nbs/internals/base/00_torch_private.ipynb #72144b80
 @serves("`half_weights` and the cache")
-def versions_of(tensors: Any) -> list[int]:
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
     "For each tensor, a number that rises when it is changed in place."
     return [tensor._version for tensor in tensors]
 

@@ -7,10 +7,11 @@ __all__ = ['Tests', 'Progress', 'Match', 'Place', 'Places']
 
 # %% ../../nbs/internals/batch/14_globs.ipynb #f51aebf5
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from fnmatch import translate
 from typing import Any, NamedTuple
 
+from .._base.types import Batch
 from .objects import INLINE
 
 # %% ../../nbs/internals/batch/14_globs.ipynb #d29664f8
@@ -18,8 +19,13 @@ Tests = tuple[Callable[[str], Any] | None, ...]
 
 
 def _spellings(glob: str) -> list[Tests]:
-    start = [] if glob == "^" else ["."] if glob.startswith("^") else ["*", "."]
     body = glob.removeprefix("^")
+    if not glob.startswith("^"):
+        start = ["*", "."]
+    elif body:
+        start = ["."]
+    else:
+        start = []
 
     def tests(tokens: list[str]) -> Tests:
         return tuple(None if t == "*" else re.compile(translate(t)).match for t in tokens)
@@ -63,19 +69,21 @@ def _advance(progress: Progress, text: str) -> Progress:
 class Place(dict[Any, "Place"]):
     "What the patterns say about one position in a batch."
 
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
     __ne__ = object.__ne__
 
     def __init__(
         self, shared: "Places", progress: Progress, matches: frozenset[Match], kept: frozenset[str]
     ) -> None:
-        self.shared, self.progress = shared, progress  # As it stands before a child's key
+        self.shared = shared
+        self.progress = progress  # As it stands before a child's key
         self.matches = matches  # The patterns that match here
         self.kept = kept  # The arguments with a match here or above
         self.tags = shared.tag_of(kept), shared.tag_of(self)
         self.positions: list[Place] = []  # The places of a sequence's entries
 
-    def __missing__(self, key: Any) -> "Place":
+    def __missing__(self, key: Hashable) -> "Place":
         if key is INLINE:
             return self
         if type(key) is not str:  # Only text is remembered: `1` and `True` are one key to a dict
@@ -85,14 +93,14 @@ class Place(dict[Any, "Place"]):
         place = self[key] = self.shared.at(_advance(self.progress, key), self.kept)
         return place
 
-    def of(self, value: Any) -> "Place":
+    def of(self, value: Batch) -> "Place":
         "This place, with the class patterns that match `value`."
         matches = [match for cls, match in self.shared.classes if isinstance(value, cls)]
         if not matches:
             return self
         return self.shared.one(self.progress, self.matches.union(matches), self.kept)
 
-    def child(self, key: Any, value: Any) -> "Place":
+    def child(self, key: Hashable, value: Batch) -> "Place":
         "The place of the child `value`."
         return self if key is INLINE else self[key].of(value)
 
@@ -122,7 +130,7 @@ class Places:
                 self.classes.append((match.pattern, match))
         self.root = self.at(_past_stars(start), frozenset())
 
-    def tag_of(self, key: Any) -> int:
+    def tag_of(self, key: Hashable) -> int:
         "A number for `key` that can be added to an `id` and never give another `id`."
         return self._tags.setdefault(key, len(self._tags) << 64)
 

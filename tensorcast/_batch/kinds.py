@@ -15,7 +15,6 @@ from logging import Logger
 from numbers import Number
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +65,7 @@ def _pickles_itself(cls: type) -> bool:
     )
 
 # %% ../../nbs/internals/batch/12_kinds.ipynb #46d07110
-def _general(cls: Any) -> Kind:
+def _general(cls: type) -> Kind:
     own_to = callable(getattr(cls, "to", None)) and not issubclass(cls, Mapping)
     declared = (
         dataclasses.is_dataclass(cls)

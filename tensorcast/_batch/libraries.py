@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from .._base.foreign import lineage
 from .._base.torch_private import pytree_rule
+from .._base.types import Batch
 from .objects import DICT, SEQUENCE, Kind, Leaf, Record, get_attributes
 from ..errors import TensorcastError
 
@@ -26,19 +27,19 @@ from ..errors import TensorcastError
 class _PackedSequence(Kind):
     opens = True
 
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         return ("data", "sorted_indices", "unsorted_indices"), (obj[0], obj[2], obj[3])
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         return tuple.__new__(type(obj), (children[0], obj.batch_sizes, *children[1:]))
 
-    def size(self, obj: Any) -> int:
+    def size(self, obj: Batch) -> int:
         return int(obj.batch_sizes[0])
 
-    def separate(self, obj: Any) -> list[Any]:
+    def separate(self, obj: Batch) -> list[Any]:
         return unpack_sequence(obj)
 
-    def gather(self, samples: list[Any], like: Any) -> Any:
+    def gather(self, samples: list[Any], like: Batch) -> Batch:
         lengths = [len(sequence) for sequence in samples]
         ordered = like.sorted_indices is None and lengths == sorted(lengths, reverse=True)
         return pack_sequence(samples, enforce_sorted=ordered)
@@ -46,20 +47,21 @@ class _PackedSequence(Kind):
 # %% ../../nbs/internals/batch/11_libraries.ipynb #4b6589ca
 class Pytree(Record):
     def __init__(self, cls: type, *, own_to: bool) -> None:
-        self.rule, self.needs_real_tensors = pytree_rule(cls), True
+        self.rule = pytree_rule(cls)
+        self.needs_real_tensors = True
         super().__init__(cls, own_to=own_to)  # Last, because it copies `self` as `without_cached`
 
-    def _is_record(self, obj: Any, children: list[Any]) -> bool:
+    def _is_record(self, obj: Batch, children: list[Any]) -> bool:
         stored = {id(value) for value in get_attributes(obj).values()}
         return self.native is object and stored.issuperset(map(id, children))
 
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         children = list(self.rule.flatten_fn(obj)[0])
         if self._is_record(obj, children):
             return super().flatten(obj)
         return range(len(children)), children
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         old, context = self.rule.flatten_fn(obj)
         if self._is_record(obj, old):
             return super().rebuild(obj, children)
@@ -71,35 +73,39 @@ class Indexed(Kind):
 
     opens = True
 
-    def size(self, obj: Any) -> int | None:
+    def size(self, obj: Batch) -> int | None:
         return int(obj.batch_size[0]) if obj.batch_size else None
 
-    def select(self, obj: Any, rows: slice) -> Any:
+    def select(self, obj: Batch, rows: slice) -> Batch:
         return obj[rows]
 
-    def join(self, parts: list[Any]) -> Any:
+    def join(self, parts: list[Any]) -> Batch:
         return torch.cat(parts)
 
-    def pick(self, obj: Any, index: Any) -> Any:
+    def pick(self, obj: Batch, index: object) -> Batch:
         return obj[index if index != [] else slice(0)].clone()
 
-    def stack(self, samples: list[Any]) -> Any:
+    def stack(self, samples: list[Any]) -> Batch:
         return torch.stack(samples)
 
-    def fields(self, obj: Any) -> dict[str, Any]:
+    def fields(self, obj: Batch) -> dict[str, Any]:
         "Its tensors and nested containers."
         return {key: value for key, value in obj.items() if not _is_non_tensor(type(value))}
 
-    def around(self, parts: list[Any], fields: dict[str, Any], stacked: bool, left: bool) -> Any:
+    def around(self, parts: list[Any], fields: dict[str, Any], stacked: bool, left: bool) -> Batch:
         "The parts as one, given their `fields` as one. Those may have been padded."
         if any(type(field) is list for field in fields.values()):
             raise TensorcastError("a TensorDict cannot hold a list. Pad all its ragged fields.")
-        size, rest = next(iter(fields.values()), parts[0]).shape[stacked:], []
+        shape = next(iter(fields.values()), parts[0]).shape
+        size = shape[1:] if stacked else shape
+        rest = []
         for part in parts:
             part = part.exclude(*fields)
             for dim, length in enumerate(part.shape):
                 if fields and (stacked or dim) and length < size[dim]:
-                    index = torch.arange(size[dim]) - left * (size[dim] - length)
+                    index = torch.arange(size[dim])
+                    if left:
+                        index -= size[dim] - length
                     part = part[(*[slice(None)] * dim, index.clamp(0, length - 1))]
             rest.append(part)
         return (self.stack(rest) if stacked else self.join(rest)).update(fields)
@@ -118,13 +124,13 @@ _STALE_STORAGE = ("_is_shared", "_is_memmap", "_memmap_prefix")
 
 
 class _LazyStack(Indexed):
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         return range(len(obj.tensordicts)), obj.tensordicts
 
-    def contents(self, obj: Any, children: list[Any]) -> dict[str, Any]:
+    def contents(self, obj: Batch, children: list[Any]) -> dict[str, Any]:
         return {"tensordicts": children}
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         if obj.is_locked:  # A part that two locked parents share can be unlocked by neither
             children = [
                 child.clone(False) if child is old and hasattr(child, "lock_") else child
@@ -141,11 +147,12 @@ class _LazyStack(Indexed):
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #6c87b7d2
 class _TensorDict(_LazyStack):
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         return obj._tensordict, obj._tensordict.values()
 
-    def contents(self, obj: Any, children: list[Any]) -> dict[str, Any]:
-        entries, devices = dict(zip(obj._tensordict, children, strict=True)), set()
+    def contents(self, obj: Batch, children: list[Any]) -> dict[str, Any]:
+        entries = dict(zip(obj._tensordict, children, strict=True))
+        devices = set()
         for key, child in entries.items():
             if isinstance(child, Tensor):
                 if not child.is_nested and child.shape[: obj.ndim] != obj.batch_size:
@@ -155,7 +162,9 @@ class _TensorDict(_LazyStack):
                         "TensorDict's own `apply` to change that."
                     )
                 devices.add(child.device)
-            elif not _is_non_tensor(type(child)) and not getattr(child, "is_empty", lambda: 1)():
+            elif _is_non_tensor(type(child)) or not hasattr(child, "is_empty"):
+                continue
+            elif not child.is_empty():
                 devices.add(child.device)
         device = obj.device
         if device is not None and devices:
@@ -166,26 +175,28 @@ class _TensorDict(_LazyStack):
 class _Graph(Kind):
     opens = indivisible = True
 
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
-        keys, values = [], []
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
+        keys = []
+        values = []
         for store in obj.stores:
             prefix = "__".join(store._key) if isinstance(store._key, tuple) else store._key
             keys += [f"{prefix}.{key}" if prefix else key for key in store]
             values += store.values()
         return keys, values
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
-        new, values = copy.copy(obj), iter(children)
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
+        new = copy.copy(obj)
+        values = iter(children)
         for store in new.stores:
             for key in list(store):
                 store[key] = next(values)
         return new
 
-    def stack(self, samples: list[Any]) -> Any:
+    def stack(self, samples: list[Any]) -> Batch:
         return sys.modules["torch_geometric.data"].Batch.from_data_list(samples)
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #750135be
-def _is_reordered(key: str, whole: Any, parts: list[Any]) -> bool:
+def _is_reordered(key: str, whole: object, parts: list[Any]) -> bool:
     if not isinstance(whole, Tensor) or whole.layout is not torch.strided or whole.is_meta:
         return False
     if key.rpartition(".")[2] == "batch":
@@ -195,10 +206,10 @@ def _is_reordered(key: str, whole: Any, parts: list[Any]) -> bool:
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #ba2a4e10
 class _Graphs(_Graph):
-    def size(self, obj: Any) -> int:
+    def size(self, obj: Batch) -> int:
         return int(obj.num_graphs)
 
-    def separate(self, obj: Any) -> list[Any]:
+    def separate(self, obj: Batch) -> list[Any]:
         advice = "Change each graph before collation, or split the Batch first."
         try:
             graphs: list[Any] = obj.to_data_list()
@@ -214,12 +225,15 @@ class _Graphs(_Graph):
                 raise TensorcastError(f"`{key}` was reordered after the Batch was made. {advice}")
         return graphs
 
-    def gather(self, graphs: list[Any], like: Any) -> Any:
+    def gather(self, graphs: list[Any], like: Batch) -> Batch:
         keys = set(self.flatten(like)[0])
-        follow = [key.rpartition(".")[2][:-6] for key in keys if key.endswith("_batch")]
+        follow = [
+            key.split(".")[-1].removesuffix("_batch") for key in keys if key.endswith("_batch")
+        ]
         batch: Any = next(base for base in type(like).__mro__ if "from_data_list" in vars(base))
         new = batch.from_data_list(graphs, follow_batch=follow)
-        if lost := keys - set(self.flatten(new)[0]):
+        lost = keys - set(self.flatten(new)[0])
+        if lost:
             raise TensorcastError(
                 f"`{min(lost)}` was set on the Batch after collation, so PyG cannot tell which "
                 "graph it belongs to. Set it on each graph, or keep it beside the Batch."
@@ -239,32 +253,35 @@ class _Pydantic(Record):
 ENCODINGS = "_encodings"
 
 
-def as_sample(record: Any) -> Any:
+def as_sample(record: Batch) -> Batch:
     "Finish a new `record` that holds one sample's fields."
     encodings = getattr(record, "__dict__", {}).get(ENCODINGS)
     if encodings is not None and not isinstance(encodings, list):
-        vars(record)[ENCODINGS] = [encodings]
+        record.__dict__[ENCODINGS] = [encodings]
     return record
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #f7513fd9
 @lru_cache(maxsize=1024)
-def _kind_in_cache(cls: Any) -> Kind:
+def _kind_in_cache(cls: type) -> Kind:
     names = [name for name in lineage(cls) if name.startswith("transformers.")]
     if issubclass(cls, dict) or any("Cache" in name or "Layer" in name for name in names):
         return DICT if cls is dict else Record(cls)
     return SEQUENCE if cls in (list, tuple) else Kind()
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #e8a3ff43
-def _cached_rows(obj: Any) -> Iterator[Tensor]:
+def _cached_rows(obj: Batch) -> Iterator[Tensor]:
     if isinstance(obj, Tensor) and obj.ndim > 1:
         yield obj
     for child in _kind_in_cache(obj.__class__).flatten(obj)[1]:
         yield from _cached_rows(child)
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #fb69c3d3
-def _map_caches(parts: list[Any], rows: Any, counter: Any = Tensor.clone, name: Any = None) -> Any:
+def _map_caches(
+    parts: list[Any], rows: Any, counter: Any = Tensor.clone, name: Any = None
+) -> Batch:
     "The first part, with `rows(name, tensors)` for each tensor of samples, and copied counters."
-    first, kind = parts[0], _kind_in_cache(parts[0].__class__)
+    first = parts[0]
+    kind = _kind_in_cache(parts[0].__class__)
     if all(isinstance(part, Tensor) and part.ndim > 1 for part in parts):
         return rows(name, parts)
     states = [dict(zip(*kind.flatten(x), strict=True)) for x in parts if type(x) is type(first)]
@@ -277,37 +294,39 @@ def _map_caches(parts: list[Any], rows: Any, counter: Any = Tensor.clone, name: 
         column = [state[key] for state in states]
         new[key] = _map_caches(column, rows, counter, key if type(key) is str else name)
     if "device" in new and (data := next(_cached_rows(new), None)) is not None:
-        new |= {"device": data.device} | ({"batch_size": len(data)} if "batch_size" in new else {})
+        new["device"] = data.device
+        if "batch_size" in new:
+            new["batch_size"] = len(data)
     return counter(first) if isinstance(first, Tensor) else kind.rebuild(first, [*new.values()])
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #f06cb68b
 class KVCache(Kind):
     needs_real_tensors = True  # So that a conversion is asked to `handle` it
 
-    def moved(self, obj: Any, device: torch.device, non_blocking: bool) -> Any:
+    def moved(self, obj: Batch, device: torch.device, non_blocking: bool) -> Batch:
         here = (x[:0].to(device).device == x.device for x in _cached_rows(obj))
         if getattr(obj, "offloading", False) or all(here):  # That moves its own layers
             return obj
         move = partial(Tensor.to, device=device, non_blocking=non_blocking, copy=True)
         return _map_caches([obj], lambda _, x: move(x[0]), move)
 
-    def size(self, obj: Any) -> int | None:
+    def size(self, obj: Batch) -> int | None:
         return None if _is_quantized(obj) else next(map(len, _cached_rows(obj)), None)
 
-    def pick(self, obj: Any, index: Any) -> Any:
+    def pick(self, obj: Batch, index: object) -> Batch:
         index = [index] if type(index) is int else index
         return self.combine([obj], lambda _, x: x[0][index].clone())
 
     select = pick
 
-    def combine(self, parts: list[Any], rows: Callable[[Any, list[Any]], Any]) -> Any:
+    def combine(self, parts: list[Any], rows: Callable[[Any, list[Any]], Any]) -> Batch:
         "One cache, in which `rows` has made each tensor that holds samples."
         if any(map(_is_quantized, parts)):
             raise TensorcastError("a quantized cache cannot be cut or joined. Leave it out.")
         return _map_caches(parts, rows)
 
 # %% ../../nbs/internals/batch/11_libraries.ipynb #069b5d0e
-def _is_quantized(cache: Any) -> bool:
+def _is_quantized(cache: Batch) -> bool:
     inner = getattr(cache, "self_attention_cache", cache)
     return any(hasattr(layer, "_quantized_keys") for layer in getattr(inner, "layers", ()))
 

@@ -18,6 +18,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._base.types import Batch
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #d5d0d50d
@@ -66,13 +67,14 @@ class Kind:
     stack: Callable[[list[Any]], Any] | None = None  # Instances that are samples, as a batch
 
     def __init__(self, leaf: Leaf | None = None, *, own_to: bool = False) -> None:
-        self.leaf, self.own_to = leaf, own_to
+        self.leaf = leaf
+        self.own_to = own_to
 
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         "The keys and the children of `obj`."
         return (), ()
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         "A copy of `obj` that holds `children`."
         return obj
 
@@ -87,20 +89,20 @@ INLINE: Any = _Key.INLINE
 class _Sequence(Kind):
     opens = True
 
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         return range(len(obj)), obj
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         return children if type(obj) is list else tuple(children)
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #21e97d99
 class _Dict(Kind):
     opens = True
 
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         return obj, obj.values()
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         return dict(zip(obj, children, strict=True))
 
 
@@ -112,15 +114,15 @@ DICT: Kind = _Dict()
 class NamedEntries(Kind):
     opens = True
 
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         return obj._fields, tuple.__getitem__(obj, slice(None))
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         return tuple.__new__(type(obj), children)
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #d4b6c62b
 @lru_cache(maxsize=1024)
-def slots_of(cls: Any) -> dict[str, MemberDescriptorType]:
+def slots_of(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
         for base in reversed(cls.__mro__)
@@ -130,7 +132,7 @@ def slots_of(cls: Any) -> dict[str, MemberDescriptorType]:
     }
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #19bce68f
-def set_attributes(obj: Any, state: Mapping[str, Any]) -> None:
+def set_attributes(obj: Batch, state: Mapping[str, Any]) -> None:
     cls: type = type(obj)
     slots = slots_of(cls)
     for name, value in state.items():
@@ -140,7 +142,7 @@ def set_attributes(obj: Any, state: Mapping[str, Any]) -> None:
             obj.__dict__[name] = value
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #eb7be6e0
-def get_attributes(obj: Any) -> dict[str, Any]:
+def get_attributes(obj: Batch) -> dict[str, Any]:
     "What `obj` stores in its `__dict__` and slots."
     cls: type = type(obj)
     state = dict(obj.__dict__) if cls.__dictoffset__ else {}
@@ -167,29 +169,29 @@ def _is_structseq(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "n_sequence_fields")
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #61d44380
-def _read_tuple(obj: Any) -> Any:
+def _read_tuple(obj: Batch) -> Any:
     items = list(tuple.__iter__(obj))
     names = getattr(type(obj), "_fields", getattr(type(obj), "__match_args__", ()))
     return dict(zip(names, items, strict=True)) if items and len(names) == len(items) else items
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #7f35eca1
-def _make_tuple(obj: Any, items: Any) -> Any:
+def _make_tuple(obj: Batch, items: Any) -> Batch:
     values = list(items.values()) if isinstance(items, dict) else items
     return type(obj)(values) if _is_structseq(type(obj)) else tuple.__new__(type(obj), values)
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #c21f3ca3
-def _read_dict(obj: Any) -> Any:
+def _read_dict(obj: Batch) -> Any:
     return dict(dict.items(obj))
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #3549fee1
-def _make_ordered(obj: Any, items: Any) -> Any:
+def _make_ordered(obj: Batch, items: Any) -> Batch:
     new = OrderedDict.__new__(type(obj))
     for key, value in items.items():
         OrderedDict.__setitem__(new, key, value)
     return new
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #26efffbb
-def _filled(base: Any, obj: Any, *arguments: Any) -> Any:
+def _filled(base: Any, obj: Batch, *arguments: Any) -> Batch:
     new = base.__new__(type(obj))
     base.__init__(new, *arguments)
     return new
@@ -218,7 +220,7 @@ _add_views(dict)
 _add_views(OrderedDict)
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #c5b59813
-def _is_tensors(value: Any) -> bool:
+def _is_tensors(value: Batch) -> bool:
     values = list(value.values()) if type(value) is dict else value
     if type(values) in (list, tuple):
         return bool(values) and all(isinstance(each, Tensor) for each in values)
@@ -241,11 +243,13 @@ class Record(Kind):
         if not self.items and issubclass(cls, Mapping | Sequence):
             self.wraps = (dict, OrderedDict) if issubclass(cls, Mapping) else (list, tuple)
         self.only_with_tensors = _is_structseq(cls) or not (declared or self.items or self.wraps)
-        self.own_to, self.slotted, self.cached = own_to, bool(slots_of(cls)), cached_names(cls)
+        self.own_to = own_to
+        self.slotted = bool(slots_of(cls))
+        self.cached = cached_names(cls)
         if self.cached:
             self.without_cached = copy.copy(self)
 
-    def _parts(self, obj: Any) -> tuple[Any, dict[str, Any], list[str]]:
+    def _parts(self, obj: Batch) -> tuple[Any, dict[str, Any], list[str]]:
         "The items, all attributes, and the names of the attributes that are children."
         items = self.items[0](obj) if self.items else None
         state = get_attributes(obj)
@@ -260,19 +264,19 @@ class Record(Kind):
         ]
         return items, state, names
 
-    def _stores(self, obj: Any, state: dict[str, Any]) -> Collection[str]:
+    def _stores(self, obj: Batch, state: dict[str, Any]) -> Collection[str]:
         if not self.wraps:
             return self.inline
         return [k for k, v in state.items() if type(v) in self.wraps and len(v) == len(obj)][:1]
 
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         items, state, names = self._parts(obj)
         stores = self._stores(obj, state)
         keys = [INLINE if name in stores else name for name in names]
         values = [state[name] for name in names]
         return ([INLINE, *keys], [items, *values]) if self.items else (keys, values)
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         items, state, names = self._parts(obj)
         if self.items:
             new_items, *children = children
@@ -293,7 +297,12 @@ class Record(Kind):
         fresh = dict(zip(names, children, strict=True))
         owned = (*self._stores(obj, state), *self.private)
         for name, old in state.items():
-            value = fresh[name] if name in fresh else old if name in owned else new_items[name]
+            if name in fresh:
+                value = fresh[name]
+            elif name in owned:
+                value = old
+            else:  # It mirrors an item
+                value = new_items[name]
             # Writing to the copy must not reach the original through a store that they share.
             state[name] = copy.copy(value) if value is old and name in owned else value
         set_attributes(new, state)
@@ -301,11 +310,11 @@ class Record(Kind):
 
 # %% ../../nbs/internals/batch/10_objects.ipynb #67d41451
 class Attributes(Record):
-    def flatten(self, obj: Any) -> tuple[Collection[Any], Collection[Any]]:
+    def flatten(self, obj: Batch) -> tuple[Collection[Any], Collection[Any]]:
         state = obj.__dict__
         return state, state.values()
 
-    def rebuild(self, obj: Any, children: list[Any]) -> Any:
+    def rebuild(self, obj: Batch, children: list[Any]) -> Batch:
         new = self.native.__new__(type(obj))
         new.__dict__.update(zip(obj.__dict__, children, strict=True))
         return new

@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from torch import Tensor
 
 from .._base.arguments import as_count
+from .._base.types import Batch, Item
 from .globs import Match, Place, Places
 from .outline import Node, outline
 from .walk import Rule, Walk
@@ -44,7 +45,7 @@ class ByPattern(dict[str | type, Any]):
     "A checked mapping from single patterns to values."
 
 # %% ../../nbs/internals/batch/17_patterns.ipynb #973c5fdf
-def by_pattern(name: str, mapping: Any, check: Callable[[Any], Any]) -> ByPattern:
+def by_pattern(name: str, mapping: object, check: Callable[[Any], Any]) -> ByPattern:
     if mapping is not None and not isinstance(mapping, Mapping):
         raise TensorcastError(f"`{name}` must map patterns to values, not be {mapping!r:.60}.")
     items = (mapping or {}).items()
@@ -54,7 +55,8 @@ def by_pattern(name: str, mapping: Any, check: Callable[[Any], Any]) -> ByPatter
 def matches_in(root: Node, place: Place) -> dict[Match, tuple[str, ...]]:
     "Each pattern that matches somewhere in an outline, with a path at which it does."
     found: dict[Match, tuple[str, ...]] = {}
-    seen, stack = set(), [(root, place, tuple[str, ...]())]
+    seen = set()
+    stack = [(root, place, tuple[str, ...]())]
     while stack:
         node, place, path = stack.pop()
         found.update(dict.fromkeys(place.matches, path))
@@ -76,19 +78,20 @@ class Patterns:
         self.values = {name: by for name, by in arguments.items() if isinstance(by, ByPattern)}
         self.by_class = any(isinstance(match.pattern, type) for match in matches)
 
-    def check(self, batch: Any) -> None:
+    def check(self, batch: Batch) -> None:
         "Warn of the globs that match nothing in `batch`. None is checked again."
         if self.unchecked:
             self.warn(self.unchecked - self.found_in(batch))
             self.unchecked = frozenset()
 
-    def place_of(self, batch: Any) -> Place | None:
+    def place_of(self, batch: Batch) -> Place | None:
         "The place of the batch itself, or `None` if there are no patterns."
         return None if self.root is None else self.root.of(batch)
 
-    def walk(self, batch: Any, rule: Rule) -> Any:
+    def walk(self, batch: Batch, rule: Rule) -> Batch:
         "Apply `rule` to `batch`, sparing what the patterns cover."
-        walk, root = Walk(), self.root
+        walk = Walk()
+        root = self.root
         if root is None:
             return walk.run(batch, rule)
         result = walk.run(batch, rule, root.of(batch) if self.by_class else root)
@@ -98,7 +101,7 @@ class Patterns:
             self.unchecked -= unmet
         return result
 
-    def found_in(self, batch: Any) -> set[Match]:
+    def found_in(self, batch: Batch) -> set[Match]:
         "The patterns that match something in `batch`."
         place = self.place_of(batch)
         return set() if place is None else set(matches_in(outline(batch, cached=True), place))
@@ -127,7 +130,7 @@ def _covers(wide: Any, narrow: Any) -> bool:
     return fnmatchcase(narrow, wide) or fnmatchcase(narrow.replace("^", "."), f"*.{wide}")
 
 # %% ../../nbs/internals/batch/17_patterns.ipynb #bb2da571
-def value_at(place: Place | None, patterns: Patterns, name: str, outer: Any) -> Any:
+def value_at(place: Place | None, patterns: Patterns, name: str, outer: object) -> Any:
     "The value that the argument `name` gives at `place`, or else that of the place around it."
     if place is None or not place.matches:
         return outer
@@ -167,7 +170,7 @@ def _as_fill(value: Any) -> Any:
 
 # %% ../../nbs/internals/batch/17_patterns.ipynb #20be34f1
 @lru_cache(maxsize=256)
-def _padding(pad: Any, samples: Any, shared: Any) -> Patterns:
+def _padding(pad: Any, samples: list[Item], shared: Any) -> Patterns:
     return Patterns(pad=by_pattern("pad", dict(pad), _as_fill), samples=samples, shared=shared)
 
 # %% ../../nbs/internals/batch/17_patterns.ipynb #d486fda7
@@ -176,7 +179,11 @@ Side: TypeAlias = Literal["left", "right"] | None
 
 
 def padding(
-    pad: Pad, side: Any = None, multiple: Any = None, samples: Pattern = (), shared: Pattern = ()
+    pad: Pad,
+    side: object = None,
+    multiple: object = None,
+    samples: Pattern = (),
+    shared: Pattern = (),
 ) -> tuple[Patterns, Fill]:
     "The patterns of these arguments, and the padding that holds where none of them matches."
     if side not in (None, "left", "right"):
@@ -185,7 +192,8 @@ def padding(
         raise TensorcastError("`pad_to_multiple_of` needs a value to pad with. Pass `pad` too.")
     multiple = 1 if multiple is None else as_count("pad_to_multiple_of", multiple)
     if samples != () or shared != ():
-        samples, shared = as_patterns("samples", samples), as_patterns("shared", shared)
+        samples = as_patterns("samples", samples)
+        shared = as_patterns("shared", shared)
     if pad is None or not hasattr(pad, "items"):
         fill = NO_FILL if pad is None else Fill(_as_fill(pad), side, multiple)
         return _padding((), samples, shared), fill

@@ -6,44 +6,44 @@
 __all__ = ['TensorPickler']
 
 # %% ../../nbs/internals/batch/18_pickles.ipynb #9ed53beb
-import ctypes
 import io
 import pickle
+from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._base.memory import bytes_of
+from .._base.types import Reduced
 from .subclasses import alias, is_decorated, is_dense, metadata_of, with_class
 
 # %% ../../nbs/internals/batch/18_pickles.ipynb #c895d245
-def _tensor(data: bytearray, dtype: str, shape: Any, strides: Any, *extras: Any) -> Tensor:
+def _tensor(
+    data: bytearray, dtype: str, shape: Any, strides: Sequence[int], *extras: Any
+) -> Tensor:
     if data:
         tensor = torch.frombuffer(data, dtype=getattr(torch, dtype)).as_strided_(shape, strides)
     else:
         tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
     return with_class(tensor, *extras) if extras else tensor
 
-# %% ../../nbs/internals/batch/18_pickles.ipynb #07caa4da
-def _bytes_of(tensor: Tensor) -> tuple[bytearray, Any]:
-    "A copy of the tensor's memory without gaps, and the strides that it has there."
-    as_it_is = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    dense = tensor if as_it_is and tensor.data_ptr() else tensor.clone()
-    if data := bytearray(dense.nbytes):
-        ctypes.memmove(ctypes.byref(ctypes.c_char.from_buffer(data)), dense.data_ptr(), len(data))
-    return data, dense.stride()
-
 # %% ../../nbs/internals/batch/18_pickles.ipynb #09ae4f5a
-def _reduce_tensor(tensor: Tensor) -> Any:
-    extras: Any = ()
+def _reduce_tensor(tensor: Tensor) -> Reduced | NotImplementedType:
     if type(tensor) is not Tensor and not is_decorated(tensor):
         return NotImplemented
+    extras: tuple[Any, ...] = ()
     if type(tensor) is not Tensor or vars(tensor):
-        tensor, *extras = alias(tensor, Tensor), type(tensor), metadata_of(tensor)
+        extras = type(tensor), metadata_of(tensor)
+        tensor = alias(tensor, Tensor)
     if tensor.requires_grad or not is_dense(tensor):
         return (with_class, (tensor, *extras)) if extras else NotImplemented
-    (data, strides), dtype = _bytes_of(tensor), str(tensor.dtype).removeprefix("torch.")
-    return _tensor, (data, dtype, tuple(tensor.shape), strides, *extras)
+    is_ready = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    dense = tensor if is_ready and tensor.data_ptr() else tensor.clone()
+    data = bytearray(bytes_of(dense))
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return _tensor, (data, dtype, tuple(tensor.shape), dense.stride(), *extras)
 
 # %% ../../nbs/internals/batch/18_pickles.ipynb #5b38bb21
 class TensorPickler(pickle.Pickler):
@@ -51,7 +51,7 @@ class TensorPickler(pickle.Pickler):
         return _reduce_tensor(value) if isinstance(value, Tensor) else NotImplemented
 
     @classmethod
-    def dumps(cls, value: Any) -> bytes:
+    def dumps(cls, value: object) -> bytes:
         file = io.BytesIO()
         cls(file, 5).dump(value)
         return file.getvalue()

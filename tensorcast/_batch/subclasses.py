@@ -22,11 +22,11 @@ from .objects import cached_names, get_attributes, set_attributes
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #31e18353
 class _SparseAlias(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: torch.autograd.function.FunctionCtx, tensor: Tensor) -> Tensor:
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+    def backward(ctx: torch.autograd.function.FunctionCtx, *grads: Tensor) -> Tensor:
         return grads[0]
 
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #4913e577
@@ -42,7 +42,7 @@ def alias(tensor: Tensor, cls: type[Tensor]) -> Tensor:
 
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #73f91660
 @lru_cache(maxsize=1024)
-def decorates(cls: Any) -> bool:
+def decorates(cls: type[Tensor]) -> bool:
     "Whether `cls` is a subclass that can be taken off its instances."
     is_data = cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
     is_state = issubclass(cls, nn.Parameter | nn.parameter.UninitializedBuffer)
@@ -65,7 +65,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #2d275fe5
 @lru_cache(maxsize=1024)
-def is_coordinate_class(cls: Any) -> bool:
+def is_coordinate_class(cls: type[Tensor]) -> bool:
     return COORDINATE_TENSOR.covers(cls)
 
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #51793a4c
@@ -79,7 +79,7 @@ def holds_coordinates(tensor: Tensor) -> bool:
 
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #860d70d3
 @lru_cache(maxsize=1024)
-def _stripping(cls: Any) -> tuple[bool, bool]:
+def _stripping(cls: type[Tensor]) -> tuple[bool, bool]:
     return decorates(cls), is_coordinate_class(cls)
 
 # %% ../../nbs/internals/batch/13_subclasses.ipynb #0adaddf9

@@ -6,11 +6,12 @@
 __all__ = ['Path', 'NOT_HANDLED', 'MAX_DEPTH', 'extend', 'unchanged', 'Rule', 'cycle_error', 'Walk', 'tensors_in']
 
 # %% ../../nbs/internals/batch/15_walk.ipynb #67ef6e9b
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from .._base.types import Batch
 from .globs import Match, Place
 from .kinds import SCALARS, kind_of
 from .objects import DICT, INLINE, SEQUENCE, TENSOR, Kind
@@ -21,7 +22,7 @@ from ..errors import TensorcastError, locate
 Path = tuple[str, ...]
 
 
-def extend(path: Path, key: Any) -> Path:
+def extend(path: Path, key: Hashable) -> Path:
     return path if key is INLINE else (*path, str(key))
 
 # %% ../../nbs/internals/batch/15_walk.ipynb #2b77c8ad
@@ -41,13 +42,14 @@ class Rule:
     spared: Mapping[frozenset[str], "Rule"] = {}  # Answers of `sparing` that a subclass has kept
 
     def __init__(self, convert: Callable[[Any], Any], keeps_cached: bool = True) -> None:
-        self.convert, self.keeps_cached = convert, keeps_cached
+        self.convert = convert
+        self.keeps_cached = keeps_cached
 
     def sparing(self, kept: frozenset[str]) -> "Rule":
         "The rule for a place that the arguments named in `kept` cover."
         return _UNCHANGED
 
-    def handle(self, obj: Any, kind: Kind, place: Place | None) -> Any:
+    def handle(self, obj: Batch, kind: Kind, place: Place | None) -> Batch:
         "The result for an object with its own `.to` or pickling. `NOT_HANDLED` has it opened."
         return NOT_HANDLED
 
@@ -55,18 +57,19 @@ class Rule:
 _UNCHANGED = Rule(unchanged)
 
 # %% ../../nbs/internals/batch/15_walk.ipynb #9bc64440
-def cycle_error(container: Any) -> TensorcastError:
+def cycle_error(container: Batch) -> TensorcastError:
     return TensorcastError(
         f"this {type(container).__name__} contains itself, so it cannot be rebuilt. Remove the "
         "back reference, or leave the object that holds it alone with `register_leaf`."
     )
 
 # %% ../../nbs/internals/batch/15_walk.ipynb #edfd742e
-def _same_contents(first: Any, second: Any) -> bool:
+def _same_contents(first: Batch, second: Batch) -> bool:
     kind = kind_of(type(first))
     if type(first) is not type(second) or not kind.opens or kind.own_to:
         return False
-    (keys, ours), theirs = kind.flatten(first), kind.flatten(second)[1]
+    (keys, ours) = kind.flatten(first)
+    theirs = kind.flatten(second)[1]
     return all(
         a is b or (key is INLINE and _same_contents(a, b))
         for key, a, b in zip(keys, ours, theirs, strict=True)
@@ -85,9 +88,10 @@ class Walk:
     trail: Path = ()  # Where an error arose
     met: frozenset[Match] = frozenset()  # The patterns that have matched
 
-    def run(self, batch: Any, rule: Rule, place: Place | None = None) -> Any:
+    def run(self, batch: Batch, rule: Rule, place: Place | None = None) -> Batch:
         if place is not None:
-            self.rule, self.met = rule, place.matches
+            self.rule = rule
+            self.met = place.matches
             if place.kept:
                 rule = rule.sparing(place.kept)
         try:
@@ -96,13 +100,18 @@ class Walk:
             locate(error, self.trail)
             raise
 
-    def visit(self, node: Any, rule: Rule, place: Any, done: dict[int, Any], depth: int) -> Any:
+    def visit(
+        self, node: Batch, rule: Rule, place: Place | None, done: dict[int, Any], depth: int
+    ) -> Batch:
+        # Dense for speed: a call costs a tenth of what moving a small tensor does.
         cls: type = type(node)
         keys: Any = None
         if cls is list or cls is tuple:
-            kind, values = SEQUENCE, node
+            kind = SEQUENCE
+            values = node
         elif cls is dict:
-            kind, values = DICT, node.values()
+            kind = DICT
+            values = node.values()
         else:
             kind = kind_of(cls)
             if kind is TENSOR:
@@ -128,7 +137,9 @@ class Walk:
 
         places: Any
         if place is None:
-            places, tensor_tag, tag = None, 0, 0
+            places = None
+            tensor_tag = 0
+            tag = 0
             done[id(node)] = _OPEN
         else:
             if kind is DICT and not place.shared.classes:
@@ -137,7 +148,8 @@ class Walk:
                 places = place.children(kind.flatten(node)[0] if keys is None else keys, values)
             tensor_tag, tag = place.tags
             done[id(node) + tag] = _OPEN
-        move, changed = rule.move, False
+        move = rule.move
+        changed = False
         results: list[Any] = []
         try:
             for child in values:
@@ -188,13 +200,15 @@ class Walk:
             return dict(zip(node, results))  # noqa: B905 (the keyword costs as much as the dict)
         return results if type(node) is list else tuple(results)
 
-    def loop(self, node: Any) -> Any:
+    def loop(self, node: Batch) -> Batch:
         "The result for a container that is reached from inside itself."
         if id(node) not in self.loops:
             self.loops += (id(node),)
         return node
 
-    def close(self, node: Any, kind: Kind, keys: Any, results: Any, changed: bool) -> Any:
+    def close(
+        self, node: Batch, kind: Kind, keys: Sequence[Any], results: Any, changed: bool
+    ) -> Batch:
         "The result for a container, from the results for its children."
         if not changed:
             return node
@@ -203,7 +217,7 @@ class Walk:
         return kind.rebuild(node, results)
 
 # %% ../../nbs/internals/batch/15_walk.ipynb #8d253006
-def tensors_in(batch: Any) -> list[Tensor]:
+def tensors_in(batch: Batch) -> list[Tensor]:
     "Each of them once, in order."
     tensors: list[Tensor] = []
 

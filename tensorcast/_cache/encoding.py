@@ -10,6 +10,7 @@ import copy
 import pickle
 import sys
 from collections.abc import Mapping
+from types import NotImplementedType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,13 +19,14 @@ from torch import Tensor
 
 from .._base.foreign import is_array, is_image
 from .._base.torch_private import subclasses_off
+from .._base.types import Item, Reduced
 from .._batch.objects import get_attributes
 from .._batch.pickles import TensorPickler
 from .._batch.subclasses import alias, is_decorated, is_dense, metadata_of, with_class
 from .layouts import array_laid_out, layout_like, tensor_laid_out
 from .store import Entry
 from .._images.arrays import core_with, memory_of
-from .._samples.metadata import is_monai
+from .._metadata.carrying import is_monai
 from ..errors import TensorcastError
 
 if TYPE_CHECKING:
@@ -76,14 +78,14 @@ def _reduce_image(image: "Image") -> tuple[Any, ...]:
     return _image, (type(image), memory_of(core), core.mode, kept)
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #6cebcdc1
-def _reduce_array(array: NDArray[Any]) -> Any:
+def _reduce_array(array: NDArray[Any]) -> Reduced | NotImplementedType:
     if array.flags.forc or array.dtype.kind not in "biufc":
         return NotImplemented
     layout = layout_like(array.shape, array.strides, array.itemsize, array.ctypes.data)
     return array_laid_out, (array.copy(), layout)
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #5c4152d5
-def _reduce_decorated(tensor: Tensor) -> Any:
+def _reduce_decorated(tensor: Tensor) -> Reduced:
     metadata = metadata_of(tensor)
     if is_monai(tensor.__class__):
         forget = sys.modules["monai.transforms.utils"].reset_ops_id
@@ -128,7 +130,7 @@ class _Pickler(TensorPickler):
         )
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #cd622bd5
-def encode(item: Any) -> bytes | None:
+def encode(item: Item) -> bytes | None:
     "Bytes from which `pickle.loads` copies `item`. `None` if a copy would not do."
     try:
         return _Pickler.dumps(item)
@@ -141,24 +143,22 @@ def encode(item: Any) -> bytes | None:
         ) from error
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #70961836
-def copy_of(item: Any) -> Any:
+def copy_of(item: Item) -> Item:
     "The item itself, if a copy would not do."
     data = encode(item)
     return item if data is None else pickle.loads(data)
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #d029b1a5
-def _values(item: Any) -> Any:
+def _values(item: Item) -> Any:
     "`item` as lists and dicts of bytes."
     cls: Any = type(item)
     if cls in (int, str, bytearray, type(None)):
         return cls, item
     if isinstance(item, Tensor):
         data = alias(item, Tensor).detach()
-        return (
-            (TensorPickler.dumps(data.flatten().contiguous()), data.shape)
-            if is_dense(data)
-            else encode(data)
-        )
+        if is_dense(data):
+            return (TensorPickler.dumps(data.flatten().contiguous()), data.shape)
+        return encode(data)
     if is_array(item) and not item.dtype.hasobject:
         return item.dtype.str, item.shape, item.tobytes()
     if is_image(item):
@@ -174,6 +174,6 @@ def _values(item: Any) -> Any:
     return encode(item)
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #02763822
-def same_item(first: Any, second: Any) -> bool:
+def same_item(first: Item, second: Item) -> bool:
     "Whether two items hold the same values."
     return bool(_values(first) == _values(second))

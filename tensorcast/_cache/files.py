@@ -15,15 +15,18 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, wraps
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset
 
 from .._base.foreign import TABLE, is_array
+from .._base.types import AnyDataset, Index
+from .._frameworks.datasets import inside_subsets
 
 # %% ../../nbs/internals/cache/56_files.ipynb #b1f11000
-def file_bytes(path: Any) -> bytes | None:
+def file_bytes(path: str | os.PathLike[str]) -> bytes | None:
     "`None` unless it is an ordinary file that can be read. It takes half the time of `open`."
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -40,7 +43,7 @@ def file_bytes(path: Any) -> bytes | None:
 Stamp = tuple[int, int, int] | None
 
 
-def stamp(path: Any) -> Stamp:
+def stamp(path: str | os.PathLike[str]) -> Stamp:
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -49,7 +52,8 @@ def stamp(path: Any) -> Stamp:
 
 # %% ../../nbs/internals/cache/56_files.ipynb #95859f39
 def _settled_stamp(path: str) -> Stamp:
-    if (found := stamp(path)) and 0 <= time.time_ns() - found[2] < 10_000_000:
+    found = stamp(path)
+    if found and 0 <= time.time_ns() - found[2] < 10_000_000:
         time.sleep(0.01)
     return found
 
@@ -58,9 +62,11 @@ _FETCHING = threading.local()
 _NO_DATA = re.compile(r"^/(proc|sys)/|\.pyc?$")
 
 
-def _note(file: Any, is_written: Any = False) -> None:
-    if (seen := getattr(_FETCHING, "seen", None)) and isinstance(file, str | bytes | os.PathLike):
-        path, (read, written) = str.__str__(os.fsdecode(file)), seen
+def _note(file: object, is_written: object = False) -> None:
+    seen = getattr(_FETCHING, "seen", None)
+    if seen and isinstance(file, str | bytes | os.PathLike):
+        read, written = seen
+        path = str.__str__(os.fsdecode(file))
         if is_written:
             written.add(path)
         elif not (path in read or path in written or _NO_DATA.search(path)):
@@ -84,9 +90,9 @@ _UNAUDITED = {
 
 
 @lru_cache(maxsize=64)
-def _noting(function: Callable[..., Any]) -> Any:
+def _noting(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
-    def call(*args: Any, **options: Any) -> Any:
+    def call(*args: object, **options: object) -> Any:
         _note(next(iter(args or options.values()), None))
         return function(*args, **options)
 
@@ -98,8 +104,11 @@ def _replace_readers() -> list[tuple[Any, str, Any]]:
     owners = [(sys.modules.get(module), names) for module, names in _UNAUDITED.items()]
     replaced = []
     for owner, names in [*owners, (Path, ["exists", "is_file"])]:
-        for name in names if owner else ():
-            if (found := vars(owner).get(name)) and not hasattr(found, "__wrapped__"):
+        if owner is None:
+            continue
+        for name in names:
+            found = vars(owner).get(name)
+            if found and not hasattr(found, "__wrapped__"):
                 replaced.append((owner, name, found))
                 setattr(owner, name, _noting(found))
     return replaced
@@ -114,9 +123,12 @@ def _listen() -> None:
 def files_read(named: list[str]) -> Iterator[dict[str, Stamp]]:
     "The stamps of the files that this thread reads inside the block, and of `named`."
     _listen()
-    outer, read, written = getattr(_FETCHING, "seen", None), dict[str, Stamp](), set[str]()
+    outer = getattr(_FETCHING, "seen", None)
+    read: dict[str, Stamp] = {}
+    written: set[str] = set()
     held = {path: stamp(path) for path in named}
-    _FETCHING.seen, replaced = (read, written), _replace_readers()
+    _FETCHING.seen = (read, written)
+    replaced = _replace_readers()
     try:
         yield read
     finally:
@@ -131,11 +143,23 @@ def files_read(named: list[str]) -> Iterator[dict[str, Stamp]]:
 def _texts(value: Any, depth: int) -> list[str]:
     if isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)
-        return [str.__str__(text)] * (len(text) < 1024)
-    if type(value) is dict or (type(value) in (list, tuple) and len(value) > 16):
-        value = [*value.values()] if type(value) is dict else ()
-    inside = value if depth and isinstance(value, list | tuple) else ()
-    return [text for each in inside for text in _texts(each, depth - 1)]
+        return [str.__str__(text)] if len(text) < 1024 else []
+    if type(value) is dict:
+        value = [*value.values()]
+    elif type(value) in (list, tuple) and len(value) > 16:
+        return []
+    if not (depth and isinstance(value, list | tuple)):
+        return []
+    return [text for each in value for text in _texts(each, depth - 1)]
+
+# %% ../../nbs/internals/cache/56_files.ipynb #986468c8
+def _columns_in(value: Any) -> list[Any]:
+    "What may have an entry for each item: a list, an array, a series, or a table's columns."
+    if TABLE.covers(type(value)):
+        return [series.array for _, series in value.items()]
+    if hasattr(type(value), "iloc") and hasattr(value, "array"):
+        return [value.array]
+    return [value] if isinstance(value, list | tuple) or is_array(value) else []
 
 # %% ../../nbs/internals/cache/56_files.ipynb #21df2ced
 class HeldPaths:
@@ -144,27 +168,21 @@ class HeldPaths:
     def __init__(self) -> None:
         self.found: dict[int, tuple[list[str], list[str], list[Any]]] = {}
 
-    def _look_into(self, dataset: Any) -> tuple[list[str], list[str], list[Any]]:
-        values, length = [*getattr(dataset, "__dict__", {}).values()], len(dataset)
-        paths, columns = [text for value in values for text in _texts(value, 0)], []
-        for value in {id(each): each for each in values}.values():
-            for part in (
-                [each for _, each in value.items()] if TABLE.covers(type(value)) else [value]
-            ):
-                column = getattr(part, "array", part) if hasattr(type(part), "iloc") else part
-                listed = isinstance(column, list | tuple) or is_array(column) or column is not part
-                with suppress(TypeError):
-                    columns += (
-                        [column]
-                        if listed and len(column) == length and _texts(column[0], 2)
-                        else []
-                    )
+    def _look_into(self, dataset: AnyDataset) -> tuple[list[str], list[str], list[Any]]:
+        values = [*getattr(dataset, "__dict__", {}).values()]
+        length = len(dataset)
+        paths = [text for value in values for text in _texts(value, 0)]
+        distinct = {id(each): each for each in values}.values()
+        columns = []
+        for column in chain.from_iterable(map(_columns_in, distinct)):
+            with suppress(TypeError):  # An array without dimensions
+                if len(column) == length and _texts(column[0], 2):
+                    columns.append(column)
         return [*filter(os.path.isfile, paths)], [*filter(os.path.isdir, paths)], columns
 
-    def of(self, dataset: Any, index: Any) -> list[str]:
+    def of(self, dataset: AnyDataset, index: Index) -> list[str]:
         with suppress(LookupError, TypeError, NotImplementedError):  # An odd index, or no length
-            if isinstance(dataset, Subset):
-                return self.of(dataset.dataset, dataset.indices[index])
+            dataset, index = inside_subsets(dataset, index, subclasses=True)
             if isinstance(dataset, ConcatDataset):
                 ends = [0, *dataset.cumulative_sizes]
                 part = bisect_right(ends, index) - 1

@@ -19,11 +19,12 @@ from torch import Tensor
 
 from .._base.foreign import ALBUMENTATIONS_FIXED, ALBUMENTATIONS_STEP
 from .._base.randomness import Generators, is_generator
+from .._base.types import Step
 from .._batch.kinds import SCALARS, kind_of
 from .._batch.objects import Leaf, get_attributes
 
 # %% ../../nbs/internals/cache/55_holdings.ipynb #7b643c6d
-def is_fixed_albumentation(step: Any) -> bool:
+def is_fixed_albumentation(step: Step) -> bool:
     is_certain = ALBUMENTATIONS_FIXED.includes(type(step)) and step.p >= 1
     return is_certain and all(map(is_fixed_albumentation, getattr(step, "transforms", ())))
 

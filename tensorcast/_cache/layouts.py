@@ -30,9 +30,8 @@ def layout_like(
 ) -> Layout:
     "`strides` are in bytes, and the shape has no 0."
     narrowed = [*strides]
-    gapless = reach = (
-        itemsize  # The next stride that would leave no gap, in the original and in the copy
-    )
+    gapless = itemsize  # The next stride that would leave no gap in the original
+    reach = itemsize  # The same in the copy
     for axis in sorted(range(len(shape)), key=lambda axis: abs(strides[axis])):
         stride = abs(strides[axis])
         if stride and shape[axis] > 1:
@@ -70,8 +69,7 @@ def tensor_laid_out(values: Tensor, layout: Layout) -> Tensor:
     tensor = memory.as_strided_(values.shape, strides, layout.start // itemsize)
     if all(strides):
         return tensor.copy_(values)
-    once = tuple(
-        slice(None if stride else 1) for stride in strides
-    )  # torch will not write twice to one place
+    # torch will not write twice to one place.
+    once = tuple(slice(None if stride else 1) for stride in strides)
     tensor[once] = values[once]
     return tensor

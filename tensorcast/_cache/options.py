@@ -8,7 +8,7 @@ __all__ = ['PathLike', 'Options']
 # %% ../../nbs/internals/cache/49_options.ipynb #11e985d3
 import os
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from .._base.arguments import as_flag, as_positive
 from .folders import Folder
@@ -26,7 +26,9 @@ class Options(NamedTuple):
     exact: bool = True
 
     @classmethod
-    def checked(cls, max_bytes: Any, name: Any, folder: Any, version: Any, exact: Any) -> "Options":
+    def checked(
+        cls, max_bytes: object, name: object, folder: object, version: object, exact: object
+    ) -> "Options":
         if name is not None and not isinstance(name, str):
             raise TensorcastError(f'`name` must be a string such as "train", not {name!r:.60}.')
         if not isinstance(version, str | int | None):

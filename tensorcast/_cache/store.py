@@ -17,6 +17,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._base.memory import round_up
 from .folders import Folder
 from .index import index_in
 
@@ -32,7 +33,7 @@ class Entry(NamedTuple):
     body: bytes | memoryview = b""  # It must not change before it is written
 
 # %% ../../nbs/internals/cache/54_store.ipynb #3190d90d
-def key_for(call: object, data: Any = b"") -> bytes:
+def key_for(call: object, data: object = b"") -> bytes:
     "A 128-bit hash of a buffer, and of the `repr` of what is done with it."
     digest: Callable[[Any], bytes] = sys.modules["xxhash"].xxh3_128_digest
     return digest(digest(data) + repr(call).encode())
@@ -42,10 +43,6 @@ def _checksum(key: bytes, head: bytes | memoryview, body: bytes | memoryview) ->
     state = sys.modules["xxhash"].xxh3_64(key + head, len(head))
     state.update(body)
     return int(state.intdigest())
-
-# %% ../../nbs/internals/cache/54_store.ipynb #3a22392e
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT
 
 # %% ../../nbs/internals/cache/54_store.ipynb #ee496252
 class Usage(NamedTuple):
@@ -132,10 +129,11 @@ class Store:
         "Write the values, and give their places."
         heads = [marshal.dumps(entry.head) for entry in entries.values()]
         values = [
-            (head.ljust(_aligned(len(head))), entry.body)
+            (head.ljust(round_up(len(head), _ALIGNMENT)), entry.body)
             for head, entry in zip(heads, entries.values(), strict=True)
         ]
-        offsets = [0, *accumulate(len(head) + _aligned(len(body)) for head, body in values)]
+        sizes = [len(head) + round_up(len(body), _ALIGNMENT) for head, body in values]
+        offsets = [0, *accumulate(sizes)]
         with self.index.writing() as transaction:
             if transaction is None:
                 return {}
@@ -163,7 +161,8 @@ class Store:
             if transaction is not None and places:
                 count = int.from_bytes(transaction.get(_COUNT) or b"")
                 for key, place in places.items():
-                    count += _has_body(place) - _has_body(transaction.replace(key, place))
+                    earlier = transaction.replace(key, place)
+                    count += int(_has_body(place)) - int(_has_body(earlier))
                 transaction.put(_COUNT, max(count, 0).to_bytes(8))
 
     def _segments(self) -> dict[int, os.stat_result]:
@@ -179,7 +178,7 @@ class Store:
         segment = unfilled[-1] if unfilled else int.from_bytes(os.urandom(7))
         descriptor = os.open(self._file(segment), os.O_WRONLY | os.O_CREAT, 0o600)
         with open(descriptor, "wb", buffering=0) as file:
-            start = _aligned(file.seek(0, os.SEEK_END))
+            start = round_up(file.seek(0, os.SEEK_END), _ALIGNMENT)
             file.truncate(start + nbytes)
         return segment, start
 
@@ -212,9 +211,9 @@ class Store:
     def shrink(self) -> None:
         "Keep to `max_bytes`, which may be lower than an earlier job's."
         bound = self.folder.max_bytes
-        if self.folder.failure or not (
-            bound and self.folder.is_lasting and self.folder.size() > bound
-        ):
+        if self.folder.failure or not (bound and self.folder.is_lasting):
+            return
+        if self.folder.size() <= bound:
             return
         with suppress(OSError, sys.modules["lmdb"].Error), self.index.writing() as transaction:
             if transaction is not None:

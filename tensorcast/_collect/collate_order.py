@@ -18,23 +18,25 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from .._base.foreign import is_array, package_of
 from .._base.randomness import seeded
 from .._base.torch_private import stop_workers
+from .._base.types import AnyDataset, Batch, Collate, Item
 from .._batch.kinds import kind_of
 from .._batch.subclasses import is_dense, strip
+from .._frameworks.datasets import inside_subsets, users_dataset
 from .._frameworks.loaders import View
 from .._loading.spawning import trial_context
 from .._pool.sending import Pooling
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #f90632de
-def _is_grid(value: Any) -> bool:
+def _is_grid(value: Batch) -> bool:
     return is_array(value) or (isinstance(value, Tensor) and is_dense(value))
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #e40320b9
-def _digest(value: Any) -> str:
+def _digest(value: Batch) -> str:
     "A text that is the same for equal values, and seldom for others."
     if _is_grid(value):
         flat = (value if is_array(value) else strip(value)).flatten()
@@ -44,7 +46,7 @@ def _digest(value: Any) -> str:
     return " ".join(map(_digest, kind_of(type(value)).flatten(value)[1]))
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #c2b1ba8a
-def _runs(value: Any, count: int) -> Iterator[list[str]]:
+def _runs(value: Batch, count: int) -> Iterator[list[str]]:
     "The digests of each run of `count` rows or entries."
     if _is_grid(value):
         grid = value if is_array(value) else strip(value)
@@ -56,28 +58,30 @@ def _runs(value: Any, count: int) -> Iterator[list[str]]:
     yield from ([*map(_digest, run)] for run in runs if len(run) == count)
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #84a4371c
-def _plainly_keeps_order(collate: Any, samples: list[Any]) -> bool:
+def _plainly_keeps_order(collate: Collate, samples: list[Any]) -> bool:
     given = [copy.deepcopy(each) for each in (*samples, samples[0], samples[0])]
-    runs = _runs(collate(given), count := len(samples) + 2)
+    count = len(given)
+    runs = _runs(collate(given), count)
     marked = [run for run in runs if 3 <= max(Counter(run).values()) < count]
     return bool(marked) and all(run[0] == run[-2] == run[-1] for run in marked)
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #97c10b9e
-def _moves_samples(collate: Any, samples: list[Any]) -> bool:
-    def batch(odd: Any, row: int, count: int = 5) -> Any:
+def _moves_samples(collate: Collate, samples: list[Any]) -> bool:
+    def batch(odd: Item, row: int, count: int = 5) -> Any:
         with seeded(0):
             return collate([copy.deepcopy(odd if i == row else samples[0]) for i in range(count)])
 
-    def misplaces(made: Any, row: int, count: int) -> bool:
+    def misplaces(made: object, row: int, count: int) -> bool:
         runs = [run for run in _runs(made, count) if len(set(run)) == 2]
         rows = {at for run in runs for at, each in enumerate(run) if run.count(each) == 1}
         return bool(rows) and row not in rows
 
-    def moves(odd: Any) -> bool:
+    def moves(odd: Item) -> bool:
         made = batch(odd, 1)
         if misplaces(made, 1, 5) and misplaces(batch(odd, 4, 7), 4, 7):
             return True
-        return _digest(made) == _digest(batch(odd, 3)) != without
+        digest = _digest(made)
+        return digest == _digest(batch(odd, 3)) and digest != without
 
     if _plainly_keeps_order(collate, samples):
         return False
@@ -85,15 +89,16 @@ def _moves_samples(collate: Any, samples: list[Any]) -> bool:
     return any(map(moves, samples[1:]))
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #90386ff1
-def _digests(samples: Any) -> list[str]:
+def _digests(samples: list[Item]) -> list[str]:
     return [*map(_digest, samples)]
 
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #b8e4fdcc
-def _trial(view: View, batches: list[Any], collate: Any) -> Iterator[Any]:
+def _trial(view: View, batches: list[Any], collate: Collate) -> Iterator[Any]:
     "What `collate` makes of these batches of indices."
-    options = (
-        view.worker_options() if view.workers() else {"multiprocessing_context": trial_context()}
-    )
+    if view.workers():
+        options = view.worker_options()
+    else:
+        options = {"multiprocessing_context": trial_context()}
     options |= {"timeout": options.get("timeout") or 120, "num_workers": view.workers() or 1}
     options |= {"batch_sampler": batches, "collate_fn": collate, "generator": torch.Generator()}
     results = iter(DataLoader(view.dataset, **options))
@@ -102,14 +107,16 @@ def _trial(view: View, batches: list[Any], collate: Any) -> Iterator[Any]:
     finally:
         stop_workers(results)
 
+# %% ../../nbs/internals/collect/74_collate_order.ipynb #86440df9
+def _innermost(dataset: AnyDataset) -> AnyDataset:
+    inner = users_dataset(inside_subsets(dataset)[0])
+    return dataset if inner is dataset else _innermost(inner)
+
 # %% ../../nbs/internals/collect/74_collate_order.ipynb #364f25aa
 def _fetch_reorders(view: View, batches: list[Any]) -> bool:
     "Whether the dataset's `__getitems__` changes their order, as one that sorts its reads does."
-    dataset = view.dataset
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    fetch = getattr(dataset, "__getitems__", None)
-    if fetch is None or package_of(fetch) in ("tensorcast", "datasets"):
+    fetch = getattr(_innermost(view.dataset), "__getitems__", None)
+    if fetch is None or package_of(fetch) == "datasets":
         return False
     asked = [part for batch in batches for part in (batch, *([index] for index in batch))]
     results = _trial(view, asked, _digests)
@@ -153,7 +160,8 @@ _VERDICTS: WeakKeyDictionary[Any, _Verdict] = WeakKeyDictionary()
 def reorders(view: View, indices: list[Any]) -> tuple[bool, str]:
     "Whether fetching or collating may reorder these samples, and any error in finding out."
     parts = id(view.loader.dataset), id(vars(view.loader).get("collate_fn"))
-    if (verdict := _VERDICTS.get(view.loader)) is None or verdict.parts != parts:
+    verdict = _VERDICTS.get(view.loader)
+    if verdict is None or verdict.parts != parts:
         verdict = _VERDICTS[view.loader] = _Verdict(parts)
     new = indices[:1] + [index for index in indices[1:] if index not in verdict.tried]
     if new[1:] and not (verdict.reorders or verdict.failure):

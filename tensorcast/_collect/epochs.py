@@ -14,19 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.types import Array, Batch
 from .._batch.globs import Place
 from .._batch.objects import SEQUENCE
-from .._batch.patterns import Patterns
+from .._batch.patterns import Fill, Patterns
 from .._batch.subclasses import has_extras, strip
 from .._batch.walk import Path
 from .snapshots import SCALAR_WITH_PADDING, Mean
+from .._metadata.carrying import with_joined_metadata, with_own_metadata
 from .._samples import candidates
 from .._samples.candidates import Candidates, Mode, Said, Size, anchored, show_size
 from .._samples.cutting import Picker
 from .._samples.guessing import Doubt, Guess, Guesser
 from .._samples.joining import Joiner
 from .._samples.layouts import Entries, Flat, Layout, Own, Rows
-from .._samples.metadata import with_joined_metadata, with_own_metadata
 from .._samples.rows import join_rows, slices_of
 from ..errors import TensorcastError
 
@@ -97,10 +98,13 @@ class EpochJoiner(Joiner):
         picks: list[int] | None,
     ) -> None:
         super().__init__(pad)
-        self.outputs, self.sizes, self.weights, self.picks = outputs, sizes, weights, picks
+        self.outputs = outputs
+        self.sizes = sizes
+        self.weights = weights
+        self.picks = picks
         self.means = 0
 
-    def visit(self, layout: Layout, values: list[Any], place: Place | None, fill: Any) -> Any:
+    def visit(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Batch:
         picks = self.picks
         if isinstance(layout, Flat) and picks is not None:
             counts = [count for output in self.outputs for count in layout.counts_in(output)]
@@ -109,13 +113,13 @@ class EpochJoiner(Joiner):
         self.picks = picks
         return result
 
-    def combine(self, layout: Layout, values: list[Any], place: Place | None, fill: Any) -> Any:
+    def combine(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Batch:
         joined = super().combine(layout, values, place, fill)
         if self.picks is None or not isinstance(layout, Entries | Own):
             return joined
         return Picker(joined, [self.picks]).parts(layout, joined)[0]
 
-    def rows(self, values: list[Any], dim: int, fill: Any) -> Any:
+    def rows(self, values: list[Any], dim: int, fill: Fill) -> Array:
         if not isinstance(values[0], Tensor) or not any(map(has_extras, values)):
             return join_rows(values, dim, fill, self.picks)
         data = join_rows([*map(strip, values)], dim, fill, self.picks)
@@ -125,11 +129,12 @@ class EpochJoiner(Joiner):
         whole = with_joined_metadata(torch.zeros((), device="cpu").expand(shape), values, dim)
         return with_own_metadata([data], whole, [self.picks], dim)[0]
 
-    def shared(self, values: list[Any]) -> Any:
+    def shared(self, values: list[Any]) -> Batch:
         if not all(type(value) is Mean for value in values):
             return super().shared(values)
         self.means += 1
-        mean, dtype = self.mean(values), values[0].dtype
+        mean = self.mean(values)
+        dtype = values[0].dtype
         return torch.tensor(mean, dtype=dtype, device="cpu") if dtype else mean
 
     def mean(self, values: list[Mean]) -> float:
@@ -144,11 +149,12 @@ class EpochJoiner(Joiner):
             numbers = value.for_each_of(size)
             if own and len(own) < size and numbers is None:
                 raise TensorcastError(SCALAR_WITH_PADDING)
-            if weight and (own or not size):
-                total += (
-                    value * weight
-                    if numbers is None or size < 2
-                    else sum(numbers[row] for row in own)
-                )
-                count += weight if numbers is None or size < 2 else len(own)
+            if not weight or (size and not own):
+                continue
+            if numbers is None or size < 2:
+                total += value * weight
+                count += weight
+            else:
+                total += sum(numbers[row] for row in own)
+                count += len(own)
         return total / count if count else math.nan

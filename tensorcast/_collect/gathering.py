@@ -16,15 +16,18 @@ from typing import Any
 import torch
 from torch import distributed
 
+from .._base.types import Batch
 from .._batch.pickles import TensorPickler
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/collect/72_gathering.ipynb #b38a5cdb
 def _message(items: Iterator[Any]) -> list[bytes]:
-    pickles, size = [], 0
+    pickles = []
+    size = 0
     for item in items:
         pickles.append(TensorPickler.dumps(item))
-        if (size := size + len(pickles[-1])) >= 1 << 20:
+        size += len(pickles[-1])
+        if size >= 1 << 20:
             break
     return pickles
 
@@ -44,13 +47,14 @@ class Ranks:
 
     def __init__(self, group: Any, used: int | None = None) -> None:
         started = distributed.is_available() and distributed.is_initialized()
-        self.group, self.used = group, used
+        self.group = group
+        self.used = used
         self.own = distributed.get_rank(group) if started else 0
         self.count = distributed.get_world_size(group) if started else 1
         if self.own < 0:
             raise TensorcastError("this process is not in the Collector's `group`.")
 
-    def exchange(self, value: Any, to: int | None = None) -> list[Any]:
+    def exchange(self, value: Batch, to: int | None = None) -> list[Any]:
         "Each rank's `value`. With `to`, the other ranks get `None`s."
         values: list[Any] = [None] * self.count
         if self.count == 1:
@@ -63,7 +67,9 @@ class Ranks:
                 distributed.gather_object(value, own, group=self.group, group_dst=to)
         return values
 
-    def together(self, work: Callable[[], Any], report: Any = bool) -> tuple[Any, tuple[Any, ...]]:
+    def together(
+        self, work: Callable[[], Any], report: Callable[[Any], object]
+    ) -> tuple[Any, tuple[Any, ...]]:
         "The result of `work`, and each rank's `report` of it. If it fails on any, all raise."
         try:
             result = work()
@@ -88,7 +94,7 @@ class Ranks:
                     gathered[rank] += map(pickle.loads, message)
             return _message(unsent)
 
-        message, more = self.together(partial(step, []))
+        message, more = self.together(partial(step, []), report=bool)
         while any(more):
-            message, more = self.together(partial(step, self.exchange(message, to)))
+            message, more = self.together(partial(step, self.exchange(message, to)), report=bool)
         return gathered

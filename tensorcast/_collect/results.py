@@ -12,6 +12,7 @@ from itertools import chain, islice, zip_longest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from .._base.types import Batch
 from .._batch.patterns import Pad, Side, padding
 from .epochs import EpochJoiner, read_epoch
 from .._frameworks.samplers import PADDING
@@ -69,8 +70,10 @@ def _check_ids(
     "Refuse ids that came too often, and warn of gaps between the `ids` that are left."
     parts = [*chain(*by_rank)]
     real = sum(len(part.ids) - part.ids.count(PADDING) for part in parts if part.ids)
-    repeats, padding = real - len(ids), len(orders) * max(1, *(p.size or 0 for p in parts))
-    total, replayed = max(x.total for x in orders), any(x.replayed and x.total for x in orders)
+    repeats = real - len(ids)
+    padding = len(orders) * max(1, *(p.size or 0 for p in parts))
+    total = max(x.total for x in orders)
+    replayed = any(x.replayed and x.total for x in orders)
     # Replayed ids that all come twice may be those of ranks with datasets of their own.
     is_padding = repeats < padding and not (replayed and (len(ids) < total or repeats >= total))
     if repeats and not (is_padding and len(orders) > 1 and _repeats_only_at_the_end(by_rank)):
@@ -80,13 +83,14 @@ def _check_ids(
         )
     if len(ids) < total and not (known or any(order.explained for order in orders)):
         indices = all(isinstance(each, int) and 0 <= each < total for each in ids)
-        shifted, dropped = indices and ids != [*range(len(ids))], any(x.dropped for x in orders)
+        shifted = indices and ids != [*range(len(ids))]
+        dropped = any(x.dropped for x in orders)
         if shifted or dropped:
+            consequence = ", so row i is not sample i" if shifted else ""
+            remedy = "Make the loader with `drop_last=False` to get all. " if dropped else ""
             warn(
-                f"the result has {len(ids)} of the dataset's {total} samples"
-                f"{', so row i is not sample i' * shifted}. "
-                f"{'Make the loader with `drop_last=False` to get all. ' * dropped}`ids()` gives "
-                "each row's sample, and after it `result()` does not warn of this."
+                f"the result has {len(ids)} of the dataset's {total} samples{consequence}. {remedy}"
+                "`ids()` gives each row's sample, and after it `result()` does not warn of this."
             )
 
 # %% ../../nbs/internals/collect/75_results.ipynb #b84cdbb6
@@ -122,9 +126,10 @@ def _refuse_shortfall(orders: Sequence[Order]) -> None:
         )
 
 # %% ../../nbs/internals/collect/75_results.ipynb #9f73d51c
-def read_parts(parts: list[Part], spec: Any) -> Guess:
+def read_parts(parts: list[Part], spec: object) -> Guess:
     "The layout of the parts' outputs, and their sizes."
-    outputs, known = [part.output for part in parts], [part.size for part in parts]
+    outputs = [part.output for part in parts]
+    known = [part.size for part in parts]
     if spec is None:
         guess = read_epoch(outputs, known)
     else:
@@ -155,9 +160,10 @@ def _not_empty(by_rank: list[list[Part]]) -> list[list[Part]]:
     return [[part for part in own if part.size != 0] for own in by_rank]
 
 # %% ../../nbs/internals/collect/75_results.ipynb #2399a67f
-def row_ids(gathered: "partial[Any]", spec: Any) -> list[Any]:
+def row_ids(gathered: "partial[Any]", spec: object) -> list[Any]:
     "The ids of the rows that `gathered` joins. Samples that come in order are numbered."
-    by_rank, orders = _not_empty(gathered.args[0]), gathered.args[1]
+    by_rank = _not_empty(gathered.args[0])
+    orders = gathered.args[1]
     parts = [*chain(*by_rank)]
     _refuse_shortfall(orders)
     if not any(order.reordered for order in orders):
@@ -173,15 +179,16 @@ def row_ids(gathered: "partial[Any]", spec: Any) -> list[Any]:
 def joined(
     added: list[list[Part]],
     orders: Sequence[Order],
-    spec: Any,
+    spec: object,
     pad: Pad,
     side: Side,
     knows_ids: bool = False,
-) -> Any:
+) -> Batch:
     "The outputs of all ranks as one."
     by_rank = _not_empty(added)
     _refuse_shortfall([order for order in orders if order.shifts])
-    parts, picks = [*chain(*by_rank)] or [next(chain(*added))], None
+    parts = [*chain(*by_rank)] or [next(chain(*added))]
+    picks = None
     if any(part.ids for part in parts) and not any(order.reordered for order in orders):
         # Step by step, so that a sample comes before the sampler's repeat of it.
         parts = [part for step in zip_longest(*by_rank) for part in step if part]
@@ -199,7 +206,8 @@ def joined(
         picks = None
     if len(parts) > 1 or picks is not None:
         guess.check()
-    outputs, (patterns, fill) = [part.output for part in parts], padding(pad, side)
+    outputs = [part.output for part in parts]
+    (patterns, fill) = padding(pad, side)
     weights: Any = [part.weight for part in parts]
     joiner = EpochJoiner(
         patterns, outputs, guess.size or (), weights if weighs_all(weights) else None, picks

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._base.arguments import as_python
+from .._base.types import AnyLoader
 from .._frameworks.views import producer
 from ..errors import TensorcastError
 
@@ -20,7 +21,7 @@ class Replay:
     batches: Sequence[Sequence[Any]] = ()
     taken = 0  # Batches whose indices are in `ids`
 
-    def __init__(self, loader: Any, alone: bool) -> None:
+    def __init__(self, loader: AnyLoader, alone: bool) -> None:
         batches = producer(loader).batches(alone)
         self.batches = batches if type(batches) is list else list(batches)  # Lightning's grows
         self.ids: list[Any] = []

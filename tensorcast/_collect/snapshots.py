@@ -8,7 +8,7 @@ __all__ = ['SCALAR_WITH_PADDING', 'Mean', 'Snapshot', 'batch_scalars']
 # %% ../../nbs/internals/collect/70_snapshots.ipynb #e73b5a53
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from numbers import Number, Real
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .._base.foreign import is_array
+from .._base.types import Batch
 from .._batch.globs import Place
 from .._batch.kinds import kind_of
 from .._batch.objects import SEQUENCE, TENSOR, Kind, Leaf
@@ -33,7 +34,7 @@ class Mean(float):
     of_samples: list[float] | None = None  # Each one's, unless there is one number for the batch
 
     @classmethod
-    def of(cls, value: Any) -> "Mean":
+    def of(cls, value: Batch) -> "Mean":
         shape = tuple(getattr(value, "shape", ()))
         numbers = value.reshape(-1).tolist() if hasattr(value, "reshape") else [value]
         if math.prod(shape[1:]) != 1 or not all(isinstance(number, Real) for number in numbers):
@@ -55,7 +56,7 @@ class Mean(float):
             raise TensorcastError(
                 f"`mean` names {len(self.of_samples)} values in a batch of {size} samples."
             )
-        return [float(self)] if size == 1 else [] if size == 0 else self.of_samples
+        return [float(self)] * size if size < 2 else self.of_samples
 
 # %% ../../nbs/internals/collect/70_snapshots.ipynb #c1b6b853
 SCALAR_WITH_PADDING = """some samples run twice, to pad the ranks, and a batch's mean \
@@ -70,7 +71,8 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 _TO_HOST = Rule(_on_host)
-_TO_HOST.keeps_cached, _TO_HOST.spared = False, {frozenset({"mean"}): _TO_HOST}
+_TO_HOST.keeps_cached = False
+_TO_HOST.spared = {frozenset({"mean"}): _TO_HOST}
 
 # %% ../../nbs/internals/collect/70_snapshots.ipynb #acaa4868
 class Snapshot(Copier):
@@ -80,16 +82,18 @@ class Snapshot(Copier):
         super().__init__()
         self.means: list[Mean] = []  # Those that it has made
 
-    def copy(self, output: Any, place: Place | None) -> Any:
+    def copy(self, output: Batch, place: Place | None) -> Batch:
         return self.run(self.as_mean(output, place), _TO_HOST, place)
 
-    def as_mean(self, value: Any, place: Place | None) -> Any:
+    def as_mean(self, value: Batch, place: Place | None) -> Batch:
         if place is None or not place.kept or value is None or kind_of(type(value)).opens:
             return value
         self.means.append(Mean.of(value))
         return self.means[-1]
 
-    def visit(self, node: Any, rule: Rule, place: Any, done: dict[int, Any], depth: int) -> Any:
+    def visit(
+        self, node: Batch, rule: Rule, place: Place | None, done: dict[int, Any], depth: int
+    ) -> Batch:
         kind = kind_of(type(node))
         if kind.leaf is Leaf.CACHE:
             cause = f"a {type(node).__name__} cannot be collected."
@@ -97,7 +101,8 @@ class Snapshot(Copier):
         if kind.leaf is Leaf.ARRAY or type(node) is bytearray:
             return copy.deepcopy(node)
         if place is not None and kind.opens:
-            kind, means = kind.without_cached or kind, len(self.means)
+            kind = kind.without_cached or kind
+            means = len(self.means)
             pairs = zip(*kind.flatten(node), strict=True)
             new = [call_at(extend((), k), self.as_mean, v, place.child(k, v)) for k, v in pairs]
             if len(self.means) > means:
@@ -105,17 +110,18 @@ class Snapshot(Copier):
                 done[-id(node)] = node  # Kept alive, so that its id is not reused
         return super().visit(node, _TO_HOST, place, done, depth)
 
-    def spares(self, node: Any, kind: Kind, results: Any) -> bool:
+    def spares(self, node: Batch, kind: Kind, results: Sequence[Any]) -> bool:
         return kind.only_with_tensors and not results
 
 # %% ../../nbs/internals/collect/70_snapshots.ipynb #fbe4d35d
 def batch_scalars(
-    value: Any, layout: Layout | None, size: int | None, seen: dict[Any, Any], path: Path = ()
+    value: Batch, layout: Layout | None, size: int | None, seen: dict[Any, Any], path: Path = ()
 ) -> Iterator[tuple[Path, Any]]:
     "The path and value of each number or string in a snapshot that belongs to no one sample."
     kind = kind_of(type(value))
     if kind.opens:
-        if (key := (id(value), id(layout))) in seen:
+        key = (id(value), id(layout))
+        if key in seen:
             return
         seen[key] = value
     if kind is TENSOR or is_array(value):

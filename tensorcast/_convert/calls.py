@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._base.arguments import T, as_flag
+from .._base.arguments import as_flag
 from .._base.torch_private import never_compiled
+from .._base.types import Batch, BatchT
 from .._batch.kinds import kind_of
 from .._batch.objects import Leaf
 from .._batch.patterns import Pattern, Patterns, as_patterns
@@ -31,9 +32,10 @@ _INSTEAD = {
 }
 
 
-def warn_if_not_batch(batch: Any) -> None:
+def warn_if_not_batch(batch: Batch) -> None:
     cls: type = type(batch)
-    if (leaf := kind_of(cls).leaf) in _INSTEAD:
+    leaf = kind_of(cls).leaf
+    if leaf in _INSTEAD:
         warn(
             f"a {cls.__name__} is {leaf}, not a batch, and is returned unchanged. " + _INSTEAD[leaf]
         )
@@ -45,13 +47,13 @@ def _conversion(keep: tuple[str | type, ...], *options: Any) -> Conversion:
 
 # %% ../../nbs/internals/convert/22_calls.ipynb #62843827
 def convert(
-    batch: T,
+    batch: BatchT,
     keep: Pattern,
     device: torch.device | None,
-    non_blocking: Any,
+    non_blocking: object,
     plain: bool,
     dtype: torch.dtype | None,
-) -> T:
+) -> BatchT:
     "`batch` converted with these options, but for what `keep` covers."
     if type(keep) is not tuple or keep:
         keep = as_patterns("keep", keep)
@@ -59,7 +61,7 @@ def convert(
         non_blocking = as_flag("non_blocking", non_blocking)
     if is_dynamo_compiling():
         traced = TracedConversion(Options(device, non_blocking, plain, dtype), keep, keep)
-        result: T = traced(batch)
+        result: BatchT = traced(batch)
         if traced.complete:
             return result
         return _outside_graph(batch, keep, device, non_blocking, plain, dtype)

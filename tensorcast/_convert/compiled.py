@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._base.foreign import MODEL_OUTPUT
 from .._base.torch_private import constant_when_compiled
+from .._base.types import Batch
 from .._batch.kinds import kind_of
 from .._batch.objects import TENSOR, Attributes, Record, cached_names, slots_of
 from .._batch.patterns import patterns_of
@@ -22,7 +23,7 @@ from .conversion import HAVE_ALL_DTYPES, Options, cast_data
 
 # %% ../../nbs/internals/convert/21_compiled.ipynb #9de72327
 @constant_when_compiled
-def _form(cls: Any, moves: bool) -> str:
+def _form(cls: type, moves: bool) -> str:
     kind = kind_of(cls)
     if kind is TENSOR:
         return "unknown" if decorates(cls) else "tensor"
@@ -48,13 +49,13 @@ def _form(cls: Any, moves: bool) -> str:
 
 # %% ../../nbs/internals/convert/21_compiled.ipynb #1a5a19cb
 @constant_when_compiled
-def _field_names(cls: Any) -> tuple[str, ...]:
+def _field_names(cls: type) -> tuple[str, ...]:
     "The names of a namedtuple's entries."
     return tuple(getattr(cls, "_fields", ()))
 
 # %% ../../nbs/internals/convert/21_compiled.ipynb #92146b54
 @constant_when_compiled
-def _fixed_names(cls: Any) -> tuple[str, ...]:
+def _fixed_names(cls: type) -> tuple[str, ...]:
     "The attributes that every instance has, if the class fixes them."
     # torch 2.11 cannot read the `__dict__` of a frozen dataclass that was made in the graph.
     frozen = dataclasses.is_dataclass(cls) and cast(Any, cls).__dataclass_params__.frozen
@@ -64,7 +65,7 @@ def _fixed_names(cls: Any) -> tuple[str, ...]:
 
 # %% ../../nbs/internals/convert/21_compiled.ipynb #c3eb6a54
 @constant_when_compiled
-def _covers(patterns: tuple[str | type, ...], path: tuple[str, ...], cls: Any) -> bool:
+def _covers(patterns: tuple[str | type, ...], path: tuple[str, ...], cls: type) -> bool:
     place = patterns_of(keep=patterns).root
     if place is None:
         return False
@@ -73,7 +74,7 @@ def _covers(patterns: tuple[str | type, ...], path: tuple[str, ...], cls: Any) -
     return bool(place.kept) or any(issubclass(cls, each) for each, _ in place.shared.classes)
 
 # %% ../../nbs/internals/convert/21_compiled.ipynb #f0bdf28b
-def _children(value: Any, form: str) -> dict[Any, Any]:
+def _children(value: Batch, form: str) -> dict[Any, Any]:
     if form == "sequence" or form == "tuple":
         return dict(zip(_field_names(type(value)) or range(len(value)), value, strict=True))
     if isinstance(value, dict):
@@ -81,7 +82,7 @@ def _children(value: Any, form: str) -> dict[Any, Any]:
     return {name: getattr(value, name) for name in _fixed_names(type(value)) or list(vars(value))}
 
 # %% ../../nbs/internals/convert/21_compiled.ipynb #ea5dc712
-def _rebuild(cls: Any, form: str, children: dict[Any, Any]) -> Any:
+def _rebuild(cls: Any, form: str, children: dict[Any, Any]) -> Batch:
     if form == "dict":
         return children if cls is dict else OrderedDict(children)
     if form == "keywords":
@@ -101,17 +102,21 @@ class TracedConversion:
     "Converts a batch. If `complete` is false afterwards, the result is not to be used."
 
     def __init__(self, options: Options, keep_device: Keep = (), keep_dtype: Keep = ()) -> None:
-        self.options, self.keep_device, self.keep_dtype = options, keep_device, keep_dtype
+        self.options = options
+        self.keep_device = keep_device
+        self.keep_dtype = keep_dtype
         self.complete = options.device is None or options.device.type in HAVE_ALL_DTYPES
         self.changes = 0
         self.done: list[tuple[Tensor, bool, bool, Tensor]] = []
 
     def tensor(self, tensor: Tensor, moves: bool, casts: bool) -> Tensor:
-        options, form = self.options, self.options.memory_format
+        options = self.options
+        form = self.options.memory_format
         moves = moves and tensor.device != options.device
         casts = casts and tensor.is_floating_point() and tensor.dtype != options.dtype
         if hasattr(tensor, COORDINATES):
-            self.complete, casts = self.complete and not moves and form is None, False
+            self.complete = self.complete and not moves and form is None
+            casts = False
         if not (moves or casts or form is not None):
             return tensor
         self.changes += 1
@@ -123,11 +128,11 @@ class TracedConversion:
         self.done.append((tensor, moves, casts, new))
         return new
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Batch) -> Any:
         options = self.options
         return self.visit(batch, (), options.device is not None, options.dtype is not None)
 
-    def visit(self, value: Any, path: tuple[str, ...], moves: bool, casts: bool) -> Any:
+    def visit(self, value: Batch, path: tuple[str, ...], moves: bool, casts: bool) -> Batch:
         cls = type(value)
         moves = moves and not _covers(self.keep_device, path, cls)
         casts = casts and not _covers(self.keep_dtype, path, cls)
@@ -138,7 +143,8 @@ class TracedConversion:
             return value
         if form == "tensor":
             return self.tensor(value, moves, casts)
-        new, before = {}, self.changes
+        new = {}
+        before = self.changes
         for key, child in _children(value, form).items():
             inline = isinstance(value, UserDict) and key == "data"
             new[key] = self.visit(child, path if inline else (*path, f"{key}"), moves, casts)

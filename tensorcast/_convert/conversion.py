@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.types import Batch
 from .._batch.globs import Place
 from .._batch.libraries import KVCache
 from .._batch.objects import Kind, get_attributes, set_attributes
@@ -86,12 +87,11 @@ def stand_in(dtype: torch.dtype, device: torch.device, may_narrow: bool) -> torc
     "The dtype to send in place of one that `device` lacks."
     if dtype is torch.float64 and may_narrow:
         return torch.float32
-    asking = ', as `Transfer(dtype="fp32")` does to all floats but boxes,' * (
-        dtype is torch.float64
-    )
+    casting = "Cast this tensor to another dtype"
+    if dtype is torch.float64:
+        casting += ', as `Transfer(dtype="fp32")` does to all floats but boxes'
     raise TensorcastError(
-        f"{device} has no {dtype}. Cast this tensor to another dtype{asking or ','} or leave it "
-        "where it is with `keep` or `keep_device`."
+        f"{device} has no {dtype}. {casting}, or leave it where it is with `keep` or `keep_device`."
     )
 
 # %% ../../nbs/internals/convert/20_conversion.ipynb #5bdaf092
@@ -102,7 +102,8 @@ class Fitting(Rule):
         self.options = options
 
     def convert(self, tensor: Tensor) -> Tensor:
-        device, dtype = self.options.device, tensor.dtype
+        device = self.options.device
+        dtype = tensor.dtype
         if device is None or supports(device, dtype):
             return tensor
         dtype = stand_in(dtype, device, self.options.may_narrow and not holds_coordinates(tensor))
@@ -158,7 +159,7 @@ def takes(function: Callable[..., Any], name: str) -> bool:
         return False
 
 # %% ../../nbs/internals/convert/20_conversion.ipynb #e06f41f6
-def _call_to(obj: Any, options: Options) -> Any:
+def _call_to(obj: Batch, options: Options) -> Batch:
     if takes(type(obj).to, "non_blocking"):
         return obj.to(options.device, non_blocking=options.is_async())
     return obj.to(options.device)
@@ -176,7 +177,7 @@ def _move_subclass(tensor: Tensor, options: Options) -> Tensor:
 _ready_copies: ContextVar[Any] = ContextVar("ready_copies", default=None)
 
 
-def with_ready_copies(mode: Any, transfer: Callable[[Any], Any], batch: Any) -> Any:
+def with_ready_copies(mode: object, transfer: Callable[[Any], Any], batch: Batch) -> Batch:
     "`transfer(batch)`, with each object's own `.to` running under the prefetcher's `mode`."
     token = _ready_copies.set(mode)
     try:
@@ -188,7 +189,7 @@ def with_ready_copies(mode: Any, transfer: Callable[[Any], Any], batch: Any) -> 
 _moving: ContextVar[Any] = ContextVar("moving", default=None)
 
 
-def _move_object(obj: Any, options: Options) -> Any:
+def _move_object(obj: Batch, options: Options) -> Batch:
     duplicate = structural_copy(obj)
     token = _moving.set(duplicate)
     try:
@@ -199,7 +200,7 @@ def _move_object(obj: Any, options: Options) -> Any:
     return duplicate if moved is None else moved
 
 # %% ../../nbs/internals/convert/20_conversion.ipynb #1b5f9108
-def _refuse_patterns_inside(obj: Any, place: Place) -> None:
+def _refuse_patterns_inside(obj: Batch, place: Place) -> None:
     for match, path in matches_in(outline(obj), place).items():
         if match.argument in ("keep", "keep_device"):
             name = type(obj).__name__
@@ -218,8 +219,10 @@ class Conversion(Rule):
     "Applies `options` to each tensor of a batch, except where `patterns` keep something."
 
     def __init__(self, options: Options, patterns: Patterns | None = None) -> None:
-        self.options, self.patterns = options, patterns or Patterns()
-        self.non_blocking, self.fitting = options.is_async(), Fitting(options)
+        self.options = options
+        self.patterns = patterns or Patterns()
+        self.non_blocking = options.is_async()
+        self.fitting = Fitting(options)
         device = options.device
         self.may_lack = device is not None and device.type not in HAVE_ALL_DTYPES
         self.spared: dict[frozenset[str], Conversion] = {}
@@ -230,7 +233,7 @@ class Conversion(Rule):
             elif not self.may_lack:
                 self.move = device, self.non_blocking
 
-    def apply(self, batch: Any) -> Any:
+    def apply(self, batch: Batch) -> Batch:
         return self.patterns.walk(batch, self)
 
     def sparing(self, kept: frozenset[str]) -> "Conversion":
@@ -245,8 +248,9 @@ class Conversion(Rule):
         data = alias(tensor, Tensor) if extras else tensor
         dtype = options.dtype if options.dtype and not exempt and data.is_floating_point() else None
         itself = extras and options.device and type(tensor) is not Tensor and moves_itself(tensor)
-        if self.may_lack and (dtype is None or itself):  # noqa: SIM102
-            if (fitted := self.fitting.convert(tensor)) is not tensor:
+        if self.may_lack and (dtype is None or itself):
+            fitted = self.fitting.convert(tensor)
+            if fitted is not tensor:
                 return self.convert(fitted)
         if itself:
             return self.sparing(_MOVED).convert(_move_subclass(tensor, options))
@@ -260,7 +264,7 @@ class Conversion(Rule):
             setattr(result, COORDINATES, True)
         return result
 
-    def handle(self, obj: Any, kind: Kind, place: Place | None) -> Any:
+    def handle(self, obj: Batch, kind: Kind, place: Place | None) -> Batch:
         if isinstance(kind, KVCache) and self.options.device is not None:
             return kind.moved(obj, self.options.device, self.non_blocking)
         if not kind.own_to or self.options.device is None or obj is _moving.get():

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._base.arguments import as_device, as_dtype, as_flag, as_memory_format
+from .._base.arguments import DeviceLike, as_device, as_dtype, as_flag, as_memory_format
 from .._base.torch_private import Function
+from .._base.types import Batch
 from .._batch.outline import structural_copy
 from .._batch.patterns import Patterns, as_patterns
 from .conversion import Conversion, Options, takes
@@ -33,7 +34,9 @@ class Conversions(NamedTuple):
 
 # %% ../../nbs/internals/convert/23_hooks.ipynb #49a21199
 def options_of(transfer: Any) -> Options:
-    device, non_blocking, dtype = transfer.device, transfer.non_blocking, transfer.dtype
+    device = transfer.device
+    non_blocking = transfer.non_blocking
+    dtype = transfer.dtype
     return Options(
         None if device is None else as_device(device),
         None if non_blocking is None else as_flag("non_blocking", non_blocking),
@@ -67,7 +70,8 @@ class Settled:
         "Those for a wrapper's `device`, with `dtype` if the transfer names none."
         if (device, dtype) not in self._made:
             options = self.options
-            target, floats = device or options.device, options.dtype or dtype
+            target = device or options.device
+            floats = options.dtype or dtype
             narrows = floats is not None and floats is not torch.float64
             whole = options._replace(device=target, dtype=floats, may_narrow=narrows)
             move = Options(target, options.non_blocking and whole.is_async(), may_narrow=narrows)
@@ -79,7 +83,7 @@ class Settled:
             )
         return self._made[device, dtype]
 
-    def move(self, batch: Any, device: Any) -> Any:
+    def move(self, batch: Batch, device: DeviceLike | None) -> Batch:
         "The default move, which users' hooks reach through `super()`."
         move = self.conversions(None if device is None else as_device(device), None).move
         return move.apply(batch) if move.options.device else batch
@@ -100,12 +104,11 @@ def settled(transfer: Any) -> Settled:
         result = vars(transfer)["_settled"] = Settled(transfer, given)
     return result
 
-# %% ../../nbs/internals/convert/23_hooks.ipynb #21d0b3ba
-BEFORE, MOVE, AFTER = HOOKS = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
-)
+# %% ../../nbs/internals/convert/23_hooks.ipynb #252af713
+BEFORE = "on_before_batch_transfer"
+MOVE = "transfer_batch_to_device"
+AFTER = "on_after_batch_transfer"
+HOOKS = BEFORE, MOVE, AFTER
 
 # %% ../../nbs/internals/convert/23_hooks.ipynb #12a53c12
 _DEFAULT_CODE: set[Any] = set()
@@ -120,7 +123,7 @@ def default_hook(function: Function) -> Function:
     return function
 
 # %% ../../nbs/internals/convert/23_hooks.ipynb #82b37335
-def written_by_user(hook: Any) -> bool:
+def written_by_user(hook: Callable[..., Any]) -> bool:
     function = getattr(hook, "__func__", hook)
     if getattr(function, "__code__", None) in _DEFAULT_CODE:
         return False
@@ -128,7 +131,7 @@ def written_by_user(hook: Any) -> bool:
     return not module.endswith(("lightning.pytorch.core.hooks", "pytorch_lightning.core.hooks"))
 
 # %% ../../nbs/internals/convert/23_hooks.ipynb #a85f4d32
-def users_hook(owner: Any, name: str) -> Callable[..., Any] | None:
+def users_hook(owner: object, name: str) -> Callable[..., Any] | None:
     "The hook `name` of `owner`, if a user wrote it."
     hook: Callable[..., Any] | None = getattr(owner, name, None)
     while hook is not None and not written_by_user(hook):
@@ -138,7 +141,8 @@ def users_hook(owner: Any, name: str) -> Callable[..., Any] | None:
 # %% ../../nbs/internals/convert/23_hooks.ipynb #444aad5f
 def has_no_hooks(transfer: Any) -> bool:
     "Whether a `Transfer` has only its defaults, on its class and on itself."
-    cls, own = type(transfer), transfer.__dict__
+    cls = type(transfer)
+    own = transfer.__dict__
     return (
         cls.on_before_batch_transfer in _DEFAULT_METHODS
         and cls.transfer_batch_to_device in _DEFAULT_METHODS
@@ -154,9 +158,12 @@ def _required(function: Callable[..., Any]) -> int:
     return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
 
 # %% ../../nbs/internals/convert/23_hooks.ipynb #63b1d467
-def _call_hook(name: str, hook: Any, index: int, batch: Any, *args: Any) -> Any:
+def _call_hook(
+    name: str, hook: Callable[..., Any], index: int, batch: Batch, *args: object
+) -> Batch:
     function = getattr(hook, "__func__", hook)
-    if _required(function) > len(args) + 1 + inspect.ismethod(hook):
+    given = len(args) + (2 if inspect.ismethod(hook) else 1)  # With the batch, and any `self`
+    if _required(function) > given:
         args = (*args, index)
     elif takes(function, "dataloader_idx"):
         hook = partial(hook, dataloader_idx=index)
@@ -179,38 +186,40 @@ class Steps:
         replica_of: Any = None,  # Where this is the transfer's `hooks`, the models stand in for it
     ) -> None:
         options = settled(transfer)
-        self.conversions, self.keep_device = options.conversions(device, dtype), options.keep_device
-        self.device, self.dataloader_idx = self.conversions.move.options.device, dataloader_idx
+        self.conversions = options.conversions(device, dtype)
+        self.keep_device = options.keep_device
+        self.device = self.conversions.move.options.device
+        self.dataloader_idx = dataloader_idx
         hooks = None if transfer.hooks is replica_of else transfer.hooks
         owners = [owner for owner in (*reversed(models), hooks, transfer) if owner is not None]
         self.hooks = {
             name: hook for owner in owners for name in HOOKS if (hook := users_hook(owner, name))
         }
 
-    def _run(self, name: str, batch: Any, *args: Any) -> Any:
+    def _run(self, name: str, batch: Batch, *args: object) -> Batch:
         if name not in self.hooks:
             return batch
         return _call_hook(name, self.hooks[name], self.dataloader_idx, batch, *args)
 
-    def before(self, batch: Any) -> Any:
+    def before(self, batch: Batch) -> Batch:
         return self._run(BEFORE, batch)
 
-    def move(self, batch: Any) -> Any:
+    def move(self, batch: Batch) -> Batch:
         if MOVE in self.hooks:
             return self._run(MOVE, batch, self.device)
         return self.conversions.move.apply(batch) if self.device else batch
 
-    def after(self, batch: Any) -> Any:
+    def after(self, batch: Batch) -> Batch:
         return self._run(AFTER, batch)
 
-    def cast(self, batch: Any) -> Any:
+    def cast(self, batch: Batch) -> Batch:
         return self.conversions.cast.apply(batch)
 
-    def from_host(self, batch: Any) -> Any:
+    def from_host(self, batch: Batch) -> Batch:
         "Steps 2 to 4."
         if MOVE in self.hooks or AFTER in self.hooks:
             return self.cast(self.after(self.move(batch)))
         return self.conversions.whole.apply(batch)
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Batch) -> Any:
         return self.from_host(self.before(batch))

@@ -45,9 +45,8 @@ def stop_second_move(model: Any, steps: Steps) -> None:
 
 # %% ../../nbs/internals/convert/24_second_move.ipynb #0e328857
 def warn_if_fsdp_moves(steps: Steps) -> None:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    subclasses = fsdp.FSDPModule.__subclasses__() if hasattr(fsdp, "FSDPModule") else ()  # type: ignore[union-attr]
-    if any(issubclass(cls, nn.Module) for cls in subclasses):
+    base = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    if base and any(issubclass(cls, nn.Module) for cls in base.__subclasses__()):
         warn_of_second_move(
             steps, "FSDP2", "Ignore this if they never reach the model.", GuessWarning
         )

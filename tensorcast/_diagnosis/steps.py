@@ -18,11 +18,13 @@ from typing import Any, NamedTuple
 
 from .._base.foreign import is_image
 from .._base.randomness import Generators
+from .._base.types import AnyDataset, Index, Item, Step
 from .._cache.holdings import generators_of, is_fixed_albumentation
 from .._cache.options import Options
 from .timing import Setup
-from .._fetching.cache import Cache, Caller, Served
+from .._fetching.cache import Cache, Caller
 from .._fetching.fastai import steps_of
+from .._frameworks.datasets import users_dataset
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #070e57b6
 class _Clock:
@@ -34,7 +36,7 @@ class _Clock:
         self.random: set[tuple[int, str]] = set()
         self.is_running = False
 
-    def run(self, steps: Sequence[Any], value: Any, apply: Callable[[int, Any], Any]) -> Any:
+    def run(self, steps: Sequence[Any], value: Item, apply: Callable[[int, Any], Any]) -> Any:
         "`apply(place, value)` runs one step."
         for image in filter(is_image, value if type(value) is tuple else [value]):
             image.load()  # Decoding is not the first step's work
@@ -53,14 +55,14 @@ class _Clock:
         return value
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #9a4d6b00
-def _torchvisions(clock: _Clock, stock: Any, compose: Any, *inputs: Any) -> Any:
+def _torchvisions(clock: _Clock, stock: Callable[..., Any], compose: Step, *inputs: object) -> Any:
     steps = compose.transforms
     if len(inputs) == 1:
         return clock.run(steps, inputs[0], lambda place, value: steps[place](value))
     return clock.run(steps, inputs, lambda place, value: steps[place](*value))
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #40873a7b
-def _albumentations(clock: _Clock, stock: Any, compose: Any, **data: Any) -> Any:
+def _albumentations(clock: _Clock, stock: Callable[..., Any], compose: Step, **data: object) -> Any:
     def apply(place: int, value: dict[str, Any]) -> Any:
         part = copy.copy(compose)
         part.transforms = compose.transforms[place : place + 1]
@@ -69,7 +71,7 @@ def _albumentations(clock: _Clock, stock: Any, compose: Any, **data: Any) -> Any
     return clock.run(compose.transforms, data, apply)
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #b571de4a
-def _monais(clock: _Clock, stock: Any, compose: Any, data: Any) -> Any:
+def _monais(clock: _Clock, stock: Callable[..., Any], compose: Step, data: object) -> Any:
     return clock.run(compose.transforms, data, lambda place, x: stock(compose, x, place, place + 1))
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #bcc9702a
@@ -83,8 +85,8 @@ _COMPOSES = [
 
 @contextmanager
 def _timing_steps(clock: _Clock) -> Iterator[None]:
-    def timed(in_steps: Any, stock: Any) -> Any:
-        def call(*arguments: Any, **options: Any) -> Any:
+    def timed(in_steps: Any, stock: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: object, **options: object) -> Any:
             run = stock if clock.is_running else partial(in_steps, clock, stock)
             return run(*arguments, **options)
 
@@ -92,8 +94,10 @@ def _timing_steps(clock: _Clock) -> Iterator[None]:
 
     with ExitStack() as stack:
         for module, name, in_steps in _COMPOSES:
-            if cls := getattr(sys.modules.get(module), "Compose", None):
-                stack.callback(setattr, cls, name, stock := getattr(cls, name))
+            cls = getattr(sys.modules.get(module), "Compose", None)
+            if cls:
+                stock = getattr(cls, name)
+                stack.callback(setattr, cls, name, stock)
                 setattr(cls, name, timed(in_steps, stock))
         yield
 
@@ -119,7 +123,7 @@ def _role(name: str, is_random: bool, is_first: bool, facts: dict[str, list[str]
     return "random" if is_random else ""
 
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #c5c9d617
-def _facts(dataset: Any, fetch: Callable[[], Any]) -> dict[str, list[str]]:
+def _facts(dataset: AnyDataset, fetch: Callable[[], Any]) -> dict[str, list[str]]:
     cache = Cache(dataset, Options(), Caller(None, is_asked=False), whose="probe")
     with suppress(Exception), cache.fetching(1):
         fetch()
@@ -128,9 +132,7 @@ def _facts(dataset: Any, fetch: Callable[[], Any]) -> dict[str, list[str]]:
 # %% ../../nbs/internals/diagnosis/97_steps.ipynb #56beb13f
 def probe(setup: Setup, seconds: float) -> Probe:
     "A dataset that works only in a worker shows no steps."
-    dataset = (
-        setup.dataset._fetch_cache.dataset if isinstance(setup.dataset, Served) else setup.dataset
-    )
+    dataset = users_dataset(setup.dataset)
     fastai = getattr(dataset, "loader", None) if setup.after else None
     generators = generators_of(dataset if fastai is None else [fastai.dataset, steps_of(fastai)])
     if setup.indices is None:
@@ -139,8 +141,9 @@ def probe(setup: Setup, seconds: float) -> Probe:
     indices = [*chain(*setup.indices)] if setup.batch_size else setup.indices
     clock = _Clock(generators)
 
-    def fetch(index: Any) -> Any:
-        if not (steps := steps_of(fastai)):
+    def fetch(index: Index) -> Item:
+        steps = steps_of(fastai)
+        if not steps:
             return dataset[index]
         split_idx = fastai.after_item.split_idx  # type: ignore[union-attr]
         item = fastai.create_item(index)  # type: ignore[union-attr]

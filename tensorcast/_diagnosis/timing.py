@@ -21,6 +21,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from .._base.randomness import random_state_kept
 from .._base.torch_private import has_lost_a_worker, stop_workers
+from .._base.types import AnyLoader, Batch, Item
 from .._frameworks.fastai import FastaiView
 from .._frameworks.loaders import TorchView
 from .._frameworks.views import DeviceLoaderView, layers, producer
@@ -45,7 +46,9 @@ class Setup:
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #bf156a4c
 def _from_torch(view: TorchView, wrapped: bool) -> Setup:
-    loader, indices, size = view.loader, None, view.loader.batch_size
+    loader = view.loader
+    indices = None
+    size = view.loader.batch_size
     if not view.is_stream:
         size = None if loader.batch_sampler is None else 1
         indices = [copy.copy(index) for index in islice(view.samplers[0], 200)]
@@ -54,13 +57,16 @@ def _from_torch(view: TorchView, wrapped: bool) -> Setup:
     return Setup(*parts, view.worker_options(), pooled=pooled)
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #20884d98
-def _accelerator_of(view: Any) -> torch.device | None:
+def _accelerator_of(view: object) -> torch.device | None:
     device = view.loader.device if isinstance(view, FastaiView) else None
     return None if device is None or device.type == "cpu" else device
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #dae5466e
 def _from_fastai(view: FastaiView) -> Setup:
-    loader, items, indices, size = view.loader, view.dataset, None, view.loader.bs
+    loader = view.loader
+    items = view.dataset
+    indices = None
+    size = view.loader.bs
     loader.before_iter()  # It tells the transforms which split they serve
     if loader.indexed:
         first = range(200 * (size or 1))[: loader.n]
@@ -70,9 +76,11 @@ def _from_fastai(view: FastaiView) -> Setup:
     return Setup(items, items.collate, indices, size, view.workers(), after=after)
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #db07ca28
-def finished_on_device(loader: Any, batch: Any) -> Any:
+def finished_on_device(loader: AnyLoader, batch: Batch) -> Batch:
     "A batch from `run`, after the batch transforms that `run` has left out."
-    if (device := _accelerator_of(view := producer(loader))) is None:
+    view = producer(loader)
+    device = _accelerator_of(view)
+    if device is None:
         return batch
     with random_state_kept([device]):
         after = copy.deepcopy(view.loader.after_batch, {id(view.loader): view.loader})
@@ -81,14 +89,14 @@ def finished_on_device(loader: Any, batch: Any) -> Any:
         return after(sys.modules["fastai.torch_core"].to_device(batch, device))
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #f54f2030
-def forks_workers(loader: Any) -> bool:
+def forks_workers(loader: AnyLoader) -> bool:
     "It is true of a loader without workers too."
     view = producer(loader)
     given = view.worker_options().get("multiprocessing_context")
     return not view.workers() or start_method(given) == "fork"
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #53cbe770
-def setup_of(loader: Any) -> Setup:
+def setup_of(loader: AnyLoader) -> Setup:
     view: Any = producer(loader)
     wrapped = any(isinstance(layer, DeviceLoaderView) for layer in layers(loader))
     setup = _from_fastai(view) if isinstance(view, FastaiView) else _from_torch(view, wrapped)
@@ -97,11 +105,11 @@ def setup_of(loader: Any) -> Setup:
     return setup
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #b38d0eab
-def _stamped(collate: Callable[[Any], Any], items: Any) -> tuple[float, Any, float]:
+def _stamped(collate: Callable[[Any], Any], items: list[Item]) -> tuple[float, Any, float]:
     return perf_counter(), collate(items), perf_counter()
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #1f7f8cf4
-def _loader_for(setup: Setup) -> Any:
+def _loader_for(setup: Setup) -> AnyLoader:
     options = {"batch_size": setup.batch_size, **(setup.options if setup.workers else {})}
     if setup.indices is not None:
         options["batch_sampler" if setup.batch_size else "sampler"] = cycle(setup.indices)
@@ -122,7 +130,8 @@ class Run(NamedTuple):
 
     def average(self, step: float = 0.0) -> float:
         "The time for each batch over an epoch, if a step of this many seconds follows each."
-        workers, length = self.workers, self.length
+        workers = self.workers
+        length = self.length
         each = max(self.each, step + (self.parts[3] if workers else self.each))
         first = (0 if self.persistent else self.start) + self.each * max(workers, 1) + step
         return (first + (length - 1) * each) / length if length else each
@@ -136,9 +145,12 @@ def _cannot_start(cause: str) -> TensorcastError:
 
 # %% ../../nbs/internals/diagnosis/95_timing.ipynb #f5e3e749
 def run(setup: Setup, seconds: float) -> Run:
-    times, rows, turn = [perf_counter()], list[tuple[float, ...]](), max(setup.workers, 1)
+    times = [perf_counter()]
+    rows: list[tuple[float, ...]] = []
+    turn = max(setup.workers, 1)
     try:
-        asked, batches = times[0], iter(_loader_for(setup))
+        asked = times[0]
+        batches = iter(_loader_for(setup))
     except Exception as error:
         if not setup.workers:
             raise
@@ -148,7 +160,8 @@ def run(setup: Setup, seconds: float) -> Run:
             received = perf_counter()
             batch = setup.after(batch) if setup.after else batch
             sending = received - max(ended, times[-1]) if setup.workers else 0
-            times.append(now := perf_counter())
+            now = perf_counter()
+            times.append(now)
             if not rows:
                 example = batch
             rows.append((max(began - asked, 0), ended - began, sending, now - received))

@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing import forkserver
+from multiprocessing.connection import Connection
 from time import monotonic
 from typing import Any
 
@@ -24,26 +25,35 @@ import torch
 from .._loading.spawning import trial_context
 from ..errors import TensorcastError
 
-# %% ../../nbs/internals/diagnosis/96_trials.ipynb #545ebcca
+# %% ../../nbs/internals/diagnosis/96_trials.ipynb #27ca8498
+def _reopen_files() -> None:
+    "Those that are open for reading only."
+    if not os.path.isdir("/proc/self/fd"):
+        return
+    for name in os.listdir("/proc/self/fd"):
+        link = f"/proc/self/fd/{name}"
+        descriptor = int(name)
+        with suppress(OSError):
+            is_written = os.lstat(link).st_mode & stat.S_IWUSR
+            if stat.S_ISREG(os.fstat(descriptor).st_mode) and not is_written:
+                position = os.lseek(descriptor, 0, os.SEEK_CUR)
+                own = os.open(link, os.O_RDONLY)
+                os.lseek(own, position, os.SEEK_SET)
+                os.dup2(own, descriptor)
+                os.close(own)
+
+# %% ../../nbs/internals/diagnosis/96_trials.ipynb #50db439c
 def _detach(folder: str) -> None:
-    getattr(os, "setpgrp", bool)()
+    if hasattr(os, "setpgrp"):  # Windows has no process groups
+        os.setpgrp()
     tempfile.tempdir = os.environ["TMPDIR"] = folder
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     vars(forkserver._forkserver).update(_forkserver_pid=None, _forkserver_alive_fd=None)
-    for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
-        with suppress(OSError):
-            link, descriptor = f"/proc/self/fd/{name}", int(name)
-            if (
-                stat.S_ISREG(os.fstat(descriptor).st_mode)
-                and not os.lstat(link).st_mode & stat.S_IWUSR
-            ):
-                os.lseek(own := os.open(link, os.O_RDONLY), os.lseek(descriptor, 0, os.SEEK_CUR), 0)
-                os.dup2(own, descriptor)
-                os.close(own)
+    _reopen_files()
 
 # %% ../../nbs/internals/diagnosis/96_trials.ipynb #7f4b6497
-def _work(trial: Callable[[], Iterator[Any]], pipe: Any, folder: str) -> None:
+def _work(trial: Callable[[], Iterator[Any]], pipe: Connection, folder: str) -> None:
     _detach(folder)
     try:
         for result in trial():
@@ -53,30 +63,43 @@ def _work(trial: Callable[[], Iterator[Any]], pipe: Any, folder: str) -> None:
             "".join(["While the loader was timed:\n", *traceback.format_tb(error.__traceback__)])
         )
         try:
-            pickle.loads(data := pickle.dumps(error))
+            data = pickle.dumps(error)
+            pickle.loads(data)
         except Exception:
             data = pickle.dumps(TensorcastError(f"the loader raised {error!r}"))
         pipe.send_bytes(data)
     pipe.send_bytes(b"")
 
+# %% ../../nbs/internals/diagnosis/96_trials.ipynb #d8bda1d4
+def _last_result(pipe: Connection, end: float, grace: float) -> Any:
+    result = None
+    deadline = end + grace
+    with suppress(EOFError):
+        while pipe.poll(max(0, deadline - monotonic())):
+            data = pipe.recv_bytes()
+            if not data:
+                break
+            result = pickle.loads(data)
+            deadline = end
+    return result
+
 # %% ../../nbs/internals/diagnosis/96_trials.ipynb #73bb101a
 def in_child(trial: Callable[[], Iterator[Any]], seconds: float, grace: float = 0) -> Any:
     "What `trial` last yields within `seconds`, or first within `grace` more. Else `None`."
+    end = monotonic() + seconds
     context = trial_context()
-    (ours, theirs), result, end = context.Pipe(False), None, monotonic() + seconds
+    ours, theirs = context.Pipe(False)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ours:
-        (child := context.Process(target=_work, args=(trial, theirs, folder))).start()
+        child = context.Process(target=_work, args=(trial, theirs, folder))
+        child.start()
         theirs.close()
         try:
-            with suppress(EOFError):
-                while ours.poll(max(0, end + grace * (result is None) - monotonic())) and (
-                    data := ours.recv_bytes()
-                ):
-                    result = pickle.loads(data)
+            result = _last_result(ours, end, grace)
         finally:
             with suppress(OSError, AttributeError):
                 os.killpg(child.pid, signal.SIGKILL)
-            child.kill(), child.join()
+            child.kill()
+            child.join()
     if isinstance(result, Exception):
         raise result
     return result

@@ -15,14 +15,16 @@ from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
-from torch.utils.data import Subset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from .._base.torch_private import between_epochs, starting_workers
+from .._base.types import AnyDataset
 from .._cache.notes import Notes
 from .._cache.options import Options
 from .._cache.store import Store
 from .advice import Watch, say_full
 from .items import WholeItems, identity_of, length_of
+from .._frameworks.datasets import inside_subsets
 from .._hooks import decoders, draws, monai  # noqa: F401
 from .._hooks.scope import Fetch, hooked
 from .._images.loading import KERNELS, WANTED, is_compiler_loaded, load_kernels
@@ -79,7 +81,7 @@ class Cache:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: AnyDataset,
         options: Options,
         caller: Caller,
         whose: str | None = None,
@@ -185,11 +187,10 @@ class Cache:
     def fetching(self, count: int, asked: object = None) -> Iterator[Fetch]:
         "The scope for `count` items. `asked` is the loader's dataset, if they are to be its batch."
         process = self._begin(count)
-        rows = (
-            Rows(asked, count, process.wasted_slots)
-            if process.worker and asked is not None
-            else None
-        )
+        if process.worker and asked is not None:
+            rows = Rows(asked, count, process.wasted_slots)
+        else:
+            rows = None
         fetch = Fetch(self.store, process.resizes, rows, self.options.exact)
         WANTED.clear()
         began = time.perf_counter()
@@ -222,11 +223,10 @@ class Cache:
         items = []
         with self.fetching(len(indices), asked) as fetch:
             for index in indices:
-                item = (
-                    self.whole.get(fetch, [index], self._singly)[0]
-                    if self.whole
-                    else dataset[index]
-                )
+                if self.whole:
+                    item = self.whole.get(fetch, [index], self._singly)[0]
+                else:
+                    item = dataset[index]
                 items.append(finish(item) if finish else item)
                 del item  # An image that `finish` has used up need not be made real
                 fetch.end_item()
@@ -269,19 +269,17 @@ _BATCHWISE = """the dataset's `__getitems__` does not give one item for each ind
 cannot be kept or transformed one by one. Move the work on whole batches into `collate_fn`."""
 
 
-def _fetches_batches(dataset: Any) -> bool:
+def _fetches_batches(dataset: AnyDataset) -> bool:
     "Whether the dataset has a `__getitems__` that does more than a loop would."
-    if getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
-        return _fetches_batches(dataset.dataset)
+    dataset, _ = inside_subsets(dataset)
     return callable(getattr(dataset, "__getitems__", None))
 
 # %% ../../nbs/internals/fetching/82_cache.ipynb #a5f39d9c
 class Served:
     "The base of datasets whose items come by way of a cache."
 
-    __slots__ = (
-        "_fetch_cache",
-    )  # In no `__dict__`, where MONAI would find steps to seed a second time
+    # It is in no `__dict__`, where MONAI would find steps to seed a second time.
+    __slots__ = ("_fetch_cache",)
     _fetch_cache: Cache
 
 # %% ../../nbs/internals/fetching/82_cache.ipynb #51b2c98a

@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from .._base.types import AnyLoader, Index, Item
 from .._cache.options import Options
 from .cache import Cache, Caller
 from .._hooks.scope import running
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/fetching/83_fastai.ipynb #154d93ec
-def check_loader(loader: Any) -> None:
+def check_loader(loader: AnyLoader) -> None:
     from fastai.data.load import DataLoader
 
     if not isinstance(loader, DataLoader):
@@ -27,14 +28,14 @@ def check_loader(loader: Any) -> None:
             raise TensorcastError("it does not take each item from its dataset by an index.")
 
 # %% ../../nbs/internals/fetching/83_fastai.ipynb #65406fb7
-def steps_of(loader: Any) -> list[Any]:
+def steps_of(loader: AnyLoader) -> list[Any]:
     return [*getattr(getattr(loader, "after_item", None), "fs", ())]
 
 # %% ../../nbs/internals/fetching/83_fastai.ipynb #23549298
 class LoaderCache:
     "The cache of one fastai loader, with these steps and in this split."
 
-    def __init__(self, loader: Any, options: Options, whose: str | None) -> None:
+    def __init__(self, loader: AnyLoader, options: Options, whose: str | None) -> None:
         self.loader = loader
         self.steps = steps_of(loader)
         self.split_idx = getattr(loader.dataset, "split_idx", None)
@@ -48,7 +49,7 @@ class LoaderCache:
             self.cache.whole.also = self.steps
 
     @contextmanager
-    def serving(self, loader: Any) -> Iterator[None]:
+    def serving(self, loader: AnyLoader) -> Iterator[None]:
         "`loader` may be a copy of the first, as `get_preds` makes."
         self.loader = loader
         loader.create_batches = self.create_batches
@@ -70,7 +71,7 @@ class LoaderCache:
     def _made(self, indices: Sequence[Any]) -> list[Any]:
         return [type(self.loader).do_item(self.loader, index) for index in indices]
 
-    def do_item(self, index: Any) -> Any:
+    def do_item(self, index: Index) -> Item:
         fetch = running.get()
         whole = self.cache.whole
         if fetch is None:

@@ -16,34 +16,28 @@ from typing import Any
 from torch.utils.data import IterableDataset, Subset
 
 from .._base.randomness import Generators
+from .._base.types import AnyDataset, Index, Item
 from .._cache.encoding import encode, same_item
 from .._cache.files import HeldPaths, files_read, stamp
 from .._cache.holdings import generators_of
 from .._cache.notes import Notes
 from .._cache.options import Options
 from .._cache.store import Entry, key_for
+from .._frameworks.datasets import inside_subsets
 from .._hooks.scope import Fetch
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/fetching/80_items.ipynb #93a7f3e0
-def length_of(dataset: Any) -> int:
+def length_of(dataset: AnyDataset) -> int:
     "It is 0 for a dataset that has none, and for a stream, which may count its items to tell."
     try:
         return 0 if isinstance(dataset, IterableDataset) else len(dataset)
     except Exception:
         return 0
 
-# %% ../../nbs/internals/fetching/80_items.ipynb #b6bd686c
-def _beneath(dataset: Any, index: Any = None) -> tuple[Any, Any]:
-    "The dataset inside any `Subset`, and the index there."
-    while type(dataset) is Subset:
-        index = None if index is None else dataset.indices[index]
-        dataset = dataset.dataset
-    return dataset, index
-
 # %% ../../nbs/internals/fetching/80_items.ipynb #509e0e8f
 class Identity:
-    def __init__(self, dataset: Any, label: str) -> None:
+    def __init__(self, dataset: AnyDataset, label: str) -> None:
         self.dataset = dataset
         self.label = label
 
@@ -51,9 +45,9 @@ class Identity:
 _GIVEN: dict[str, list[weakref.ref[Identity]]] = {}
 
 
-def identity_of(dataset: Any, options: Options, part: object = None) -> Identity:
+def identity_of(dataset: AnyDataset, options: Options, part: object = None) -> Identity:
     "`part` tells apart the sets of items that one dataset has."
-    dataset, _ = _beneath(dataset)
+    dataset, _ = inside_subsets(dataset)
     if options.name is None and options.folder is None:
         return Identity(dataset, os.urandom(16).hex())
     settings = str(options.version), options.name, options.exact
@@ -70,7 +64,7 @@ def identity_of(dataset: Any, options: Options, part: object = None) -> Identity
     return identity
 
 # %% ../../nbs/internals/fetching/80_items.ipynb #5f799ad9
-def _is_failure(item: Any) -> bool:
+def _is_failure(item: Item) -> bool:
     "Datasets give `None`, or a tuple of them, for a file that they could not read just now."
     return item is None or (type(item) is tuple and bool(item) and all(x is None for x in item))
 
@@ -84,7 +78,9 @@ its random part: `CachedDataset(fixed_part, random_part, version=...)`."""
 class WholeItems:
     "The items of `dataset`, each fetched once by whichever process asks first."
 
-    def __init__(self, dataset: Any, identity: Identity, notes: Notes, also: object = None) -> None:
+    def __init__(
+        self, dataset: AnyDataset, identity: Identity, notes: Notes, also: object = None
+    ) -> None:
         self.dataset = dataset
         self.identity = identity
         self.notes = notes
@@ -107,16 +103,16 @@ class WholeItems:
         self.hits = self.hits or 1 + int.from_bytes(os.urandom(1))  # Each process checks others
         self.is_off = self.is_off or bool(self.notes.read("stopped"))
 
-    def _key(self, index: Any) -> bytes:
+    def _key(self, index: Index) -> bytes:
         if type(index) is int or isinstance(index, Integral):
-            index = _beneath(self.dataset, index)[1]
+            index = inside_subsets(self.dataset, index)[1]
         elif type(self.dataset) is Subset:  # Another fold's would look the same
             index = os.urandom(16)
         if type(index) is int or isinstance(index, Integral):
             return key_for((self.identity.label, int(index)))
         return key_for(self.identity.label, encode(index) or os.urandom(16))
 
-    def _recalled(self, fetch: Fetch, key: bytes) -> Any:
+    def _recalled(self, fetch: Fetch, key: bytes) -> Item:
         "`None` if the store has no item that still holds."
         entry = fetch.recall(key)
         if entry is None or any(stamp(path) != found for path, found in entry.head.items()):
@@ -159,8 +155,8 @@ class WholeItems:
         return items
 
     def _checked(
-        self, fetch: Fetch, index: Any, item: Any, make: Callable[[Sequence[Any]], Any]
-    ) -> Any:
+        self, fetch: Fetch, index: Index, item: Item, make: Callable[[Sequence[Any]], Any]
+    ) -> Item:
         "A fresh item. If it differs from the kept one, the store starts again."
         is_again = self.notes.read("restarted")  # Two workers may find one difference at once
         (fresh,) = make([index])
@@ -175,7 +171,7 @@ class WholeItems:
                 self._stop(_DIFFERS.format(index, "for the second time, so no more items are kept"))
         return fresh
 
-    def _served(self, fetch: Fetch, index: Any, make: Callable[[Sequence[Any]], Any]) -> Any:
+    def _served(self, fetch: Fetch, index: Index, make: Callable[[Sequence[Any]], Any]) -> Item:
         item = None if self.is_off else self._recalled(fetch, self._key(index))
         if item is None:
             return None

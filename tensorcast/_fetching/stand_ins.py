@@ -8,10 +8,11 @@ __all__ = ['StandIn', 'FetchingIterator']
 # %% ../../nbs/internals/fetching/84_stand_ins.ipynb #314354c4
 from collections.abc import Iterator
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torch import Tensor
 
+from .._base.types import AnyDataset, Item
 from .._cache.options import Options
 from .cache import Cache, Caller, Served, details, summary
 
@@ -21,13 +22,13 @@ class StandIn(Served):
 
     __slots__ = ("__weakref__",)
 
-    def __init__(self, dataset: Any, options: Options, caller: Caller) -> None:
+    def __init__(self, dataset: AnyDataset, options: Options, caller: Caller) -> None:
         self.__setstate__(Cache(dataset, options, caller))
 
     def __setstate__(self, cache: Cache) -> None:
         object.__setattr__(self, "_fetch_cache", cache)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         if get_spawning_popen() is None:
             return type(self), (self._fetch_cache.dataset, self._fetch_cache.options._asdict())
         return object.__new__, (type(self),), self._fetch_cache
@@ -43,7 +44,7 @@ class StandIn(Served):
             raise AttributeError(name)
         return getattr(self._fetch_cache.dataset, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._fetch_cache.dataset, name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -65,7 +66,7 @@ class FetchingIterator:
     def __iter__(self) -> "FetchingIterator":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Item:
         if self._fetch_cache.is_idle(1):
             return next(self._items)
         with self._fetch_cache.fetching(1):

@@ -6,10 +6,10 @@
 __all__ = ['AccelerateView', 'is_asked_by_prepare']
 
 # %% ../../nbs/internals/frameworks/42_accelerate.ipynb #d7e039e9
-import sys
 from collections.abc import Sized
 from typing import Any
 
+from .._base.callers import caller_in
 from .._base.foreign import Foreign
 from .loaders import TorchView
 
@@ -29,7 +29,8 @@ class AccelerateView(TorchView):
         return [] if cuts else super().batches(alone)
 
     def turns(self, ranks: int) -> tuple[int, int] | None:
-        loader, sharded = self.loader, _STREAM_SHARD.includes(type(self.dataset))
+        loader = self.loader
+        sharded = _STREAM_SHARD.includes(type(self.dataset))
         if not self.is_in_order() or (ranks == 1 and not sharded):
             return super().turns(ranks)
         turn = getattr(loader.batch_sampler, "batch_size", None)
@@ -37,8 +38,10 @@ class AccelerateView(TorchView):
             return None
         pads = loader.end_of_dataloader and not loader._drop_last
         if _DISPATCHER.includes(type(loader)) and loader.state.num_processes == ranks:
-            turn //= ranks if loader.split_batches else 1
-            return turn, pads * (-loader.remainder % ranks)
+            if loader.split_batches:
+                turn //= ranks
+            padding = -loader.remainder % ranks if pads else 0
+            return turn, padding
         if not sharded or self.dataset.num_processes != ranks:
             return None
         if not pads:
@@ -51,6 +54,6 @@ class AccelerateView(TorchView):
 
 # %% ../../nbs/internals/frameworks/42_accelerate.ipynb #b151def3
 def is_asked_by_prepare() -> bool:
-    "Whether the caller was called by `Accelerator.prepare`."
-    frame = sys._getframe(1).f_back
-    return frame is not None and frame.f_code.co_qualname == "Accelerator._prepare_one"
+    "Whether this call comes straight from `Accelerator.prepare`, and not from its work."
+    preparing = caller_in("accelerate.accelerator")
+    return preparing is not None and preparing.f_code.co_name == "_prepare_one"

@@ -15,8 +15,9 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, IterableDataset
 
-from .._base.arguments import as_device
+from .._base.arguments import DeviceLike, as_device
 from .._base.foreign import package_of
+from .._base.types import AnyDataset, AnyLoader, Batch, Item
 from .._convert.hooks import has_no_hooks
 from .loaders import View
 
@@ -25,13 +26,13 @@ from .loaders import View
 class _Items:
     loader: Any
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Item:
         return self.loader.do_item(index)
 
     def __len__(self) -> int:
         return int(self.loader.n)
 
-    def collate(self, items: Any) -> Any:
+    def collate(self, items: list[Item]) -> Batch:
         kept = items if self.loader.prebatched else [x for x in items if x is not None]
         return self.loader.do_batch(kept)
 
@@ -46,18 +47,20 @@ class _AfterBatch:
     "fastai's batch transforms, and then `finish`."
 
     def __init__(self, pipeline: Any, finish: Callable[[Any], Any]) -> None:
-        self.pipeline, self.finish = pipeline, finish
+        self.pipeline = pipeline
+        self.finish = finish
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Batch) -> Any:
         return self.finish(self.pipeline(batch))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("pipeline"), name)
 
 # %% ../../nbs/internals/frameworks/43_fastai.ipynb #2dace60a
-def _retarget(wrapper: Any, device: Any) -> Any:
+def _retarget(wrapper: AnyLoader, device: DeviceLike | None) -> AnyLoader:
     "Send a fastai loader's batches to `device`. Others may share the transfer, so it is copied."
-    loader, transfer = wrapper.loader, wrapper.transfer
+    loader = wrapper.loader
+    transfer = wrapper.transfer
     if transfer.device is None or loader.device is not None:
         loader.to(device)
     if transfer.device is not None and device is not None:
@@ -70,8 +73,8 @@ class FastaiView(View):
     shows_class = True
 
     @property
-    def dataset(self) -> Any:
-        return (_Items if self.loader.indexed else _Stream)(self.loader)
+    def dataset(self) -> AnyDataset:
+        return _Stream(self.loader) if self.is_stream else _Items(self.loader)
 
     @property
     def collate(self) -> Any:
@@ -81,11 +84,16 @@ class FastaiView(View):
     def drops_last(self) -> bool:  # type: ignore[override]
         return bool(self.loader.drop_last)
 
+    @property
+    def is_stream(self) -> bool:  # type: ignore[override]
+        return not self.loader.indexed
+
     def workers(self) -> int:
         return int(self.loader.fake_l.num_workers)
 
     def batches(self, alone: bool) -> Any:
-        loader, indices = self.loader, vars(self.loader).get("_DataLoader__idxs")
+        loader = self.loader
+        indices = vars(self.loader).get("_DataLoader__idxs")
         if not (alone and loader.indexed and loader.bs and isinstance(indices, list)):
             return []
         return BatchSampler([*map(int, indices)], loader.bs, loader.drop_last)
@@ -97,9 +105,9 @@ class FastaiView(View):
         return all(package_of(x) == "fastai" or getattr(x, "name", "") == "noop" for x in parts)
 
     def is_in_order(self) -> bool:
-        return not self.loader.indexed
+        return self.is_stream
 
-    def attribute(self, wrapper: Any, name: str) -> Any:
+    def attribute(self, wrapper: AnyLoader, name: str) -> Any:
         value = super().attribute(wrapper, name)
 
         def drive() -> Any:
@@ -121,7 +129,7 @@ class FastaiView(View):
                 return _AfterBatch(value, wrapper._finish)
         return value
 
-    def set_attribute(self, wrapper: Any, name: str, value: Any) -> None:
+    def set_attribute(self, wrapper: AnyLoader, name: str, value: Any) -> None:
         if name == "device":
             _retarget(wrapper, value)
         else:

@@ -6,23 +6,27 @@
 __all__ = ['FabricView', 'CombinedView', 'running_trainer', 'batch_limits', 'prepare_inside', 'check_sharding']
 
 # %% ../../nbs/internals/frameworks/44_lightning.ipynb #28e9d4f2
-import sys
-import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import distributed
 
+from .._base.callers import caller_in
+from .._base.types import AnyLoader
 from .loaders import View
 from ..errors import GuessWarning, TensorcastError, warn
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 # %% ../../nbs/internals/frameworks/44_lightning.ipynb #f8d2e80b
 class FabricView(View):
-    wraps, passes_on = "_dataloader", True
+    wraps = "_dataloader"
+    passes_on = True
 
-    def iterated(self, device: torch.device | None) -> Any:
+    def iterated(self, device: torch.device | None) -> AnyLoader:
         left_to_fabric = device is None and self.loader.device is not None
         return self.loader if left_to_fabric else self.loader._dataloader
 
@@ -38,23 +42,22 @@ class CombinedView(View):
     shows_class = yields_indices = True
 
 # %% ../../nbs/internals/frameworks/44_lightning.ipynb #eb3edd68
-def running_trainer() -> Any:
+def running_trainer() -> "Trainer | None":
     "The Lightning Trainer that this call comes from, or `None`."
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__")
-        if module in ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"):
-            return frame.f_locals.get("self")
-    return None
+    frame = caller_in(("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"))
+    return None if frame is None else frame.f_locals.get("self")
 
 # %% ../../nbs/internals/frameworks/44_lightning.ipynb #21e48590
 def batch_limits() -> list[float]:
     "How many batches the running Trainer takes from each of its current loaders."
     trainer = running_trainer()
-    limits = getattr(trainer and trainer._active_loop, "max_batches", [])
+    if trainer is None:
+        return []
+    limits = getattr(trainer._active_loop, "max_batches", [])
     return limits if isinstance(limits, list) else [limits]
 
 # %% ../../nbs/internals/frameworks/44_lightning.ipynb #6d72f2fc
-def _shards_itself(loader: Any) -> bool:
+def _shards_itself(loader: AnyLoader) -> bool:
     "Lightning knows only a `DistributedSampler`, and would shard any other a second time."
     batching = getattr(loader, "batch_sampler", None)
     samplers = batching, getattr(batching, "sampler", None), getattr(loader, "sampler", None)
@@ -67,7 +70,7 @@ def _prepare(
     connector: Any,
     cls: type,
     rewrap: Callable[[Any, Any, Any], Any],
-    loader: Any,
+    loader: AnyLoader,
     *args: Any,
     **options: Any,
 ) -> Any:

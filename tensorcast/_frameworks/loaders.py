@@ -18,6 +18,7 @@ from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 
 from .._base.foreign import Foreign
 from .._base.torch_private import PROGRESS, iterates_as_stock, kept_iterator
+from .._base.types import AnyLoader
 from .samplers import gives_every_rank_all, pads_ranks, replay
 
 # %% ../../nbs/internals/frameworks/41_loaders.ipynb #7b1ddae8
@@ -30,28 +31,29 @@ class View:
     shows_class = False  # Its framework asks `isinstance`, so a DeviceLoader must pass for one
     yields_indices = False  # Each batch comes with its own index and its loader's
     drops_last = False
+    is_stream = False  # Its dataset has no index
     dataset: Any = None  # With `collate`, a plain DataLoader would make the same batches of it
     collate: Any = None
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: AnyLoader) -> None:
         self.loader = loader
 
     def workers(self) -> int | None:
         "`None` if that is unknown."
-        none = isinstance(self.loader, Sequence | Iterator)
-        return getattr(self.loader, "num_workers", 0 if none else None)
+        has_none = isinstance(self.loader, Sequence | Iterator)
+        return getattr(self.loader, "num_workers", 0 if has_none else None)
 
     def worker_options(self) -> dict[str, Any]:
         "The arguments for a plain DataLoader whose workers are to be like these."
         return {}
 
-    def around(self, inner: Any) -> Any:
+    def around(self, inner: AnyLoader) -> AnyLoader:
         "A copy of this wrapper that holds `inner`."
         result = copy.copy(self.loader)
         setattr(result, self.wraps or "", inner)
         return result
 
-    def iterated(self, device: torch.device | None) -> Any:
+    def iterated(self, device: torch.device | None) -> AnyLoader:
         "The loader to take batches from, if they are then moved to `device`."
         return self.loader
 
@@ -87,7 +89,7 @@ class View:
     def is_unsharded(self) -> bool:
         return False
 
-    def attribute(self, wrapper: Any, name: str) -> Any:
+    def attribute(self, wrapper: AnyLoader, name: str) -> Any:
         "The loader's attribute, as the DeviceLoader `wrapper` shows it."
         if name == "bs" and not hasattr(self.loader, name):
             raise AttributeError(
@@ -100,51 +102,57 @@ class View:
             return lambda *args, **options: wrapper._around(value(*args, **options))
         return value
 
-    def set_attribute(self, wrapper: Any, name: str, value: Any) -> None:
+    def set_attribute(self, wrapper: AnyLoader, name: str, value: object) -> None:
         setattr(self.loader, name, value)
 
-# %% ../../nbs/internals/frameworks/41_loaders.ipynb #ee37520d
+# %% ../../nbs/internals/frameworks/41_loaders.ipynb #a6437bb8
 def _change_saved_arguments(
-    attributes: dict[str, Any], loader: Any, settings: dict[str, Any]
+    attributes: dict[str, Any], loader: AnyLoader, settings: dict[str, Any]
 ) -> None:
-    names, parameters = (
-        attributes["__pl_saved_arg_names"],
-        inspect.signature(type(loader)).parameters,
-    )
+    names = attributes["__pl_saved_arg_names"]
+    arguments = [*attributes["__pl_saved_args"]]
+    options = dict(attributes["__pl_saved_kwargs"])
+    by_value = {id(getattr(loader, name)): name for name in settings}
+    positional = set(names)
+    for place, argument in enumerate(arguments):
+        if argument is not None:
+            name = by_value.get(id(argument))
+        else:
+            name = names[place] if place < len(names) else None
+        if name in settings:
+            arguments[place] = settings[name]
+            positional.add(name)
+    parameters = inspect.signature(type(loader)).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    old = {id(value): name for name in settings if (value := getattr(loader, name)) is not None}
-    arguments = attributes["__pl_saved_args"]
-    given: list[Any] = [
-        old.get(id(x)) or (x is None and [*names, None][min(n, len(names))])
-        for n, x in enumerate(arguments)
-    ]
-    attributes["__pl_saved_args"] = tuple(
-        settings.get(name, x) for name, x in zip(given, arguments, strict=True)
-    )
-    options = attributes["__pl_saved_kwargs"] = dict(attributes["__pl_saved_kwargs"])
-    for name in settings.keys() - {*names, *given}:
-        named = name == "multiprocessing_context" and name in options  # Perhaps by a string
-        unchanged = named or any(options.get(name, ...) is x for x in (None, getattr(loader, name)))
-        if unchanged or (
-            name not in options and name != "dataset" and (takes_any or name in parameters)
-        ):
+    for name in settings.keys() - positional:
+        if name in options:
+            is_as_given = options[name] is None or options[name] is getattr(loader, name)
+            can_change = is_as_given or name == "multiprocessing_context"  # That may be a string
+        else:
+            can_change = name != "dataset" and (takes_any or name in parameters)
+        if can_change:
             options[name] = settings[name]
+    attributes["__pl_saved_args"] = tuple(arguments)
+    attributes["__pl_saved_kwargs"] = options
 
 # %% ../../nbs/internals/frameworks/41_loaders.ipynb #1883a514
-_THREADED, _REPEATING = Foreign("monai.ThreadDataLoader"), Foreign("timm.MultiEpochsDataLoader")
+_THREADED = Foreign("monai.ThreadDataLoader")
+_REPEATING = Foreign("timm.MultiEpochsDataLoader")
 
 
 class TorchView(View):
-    def __init__(self, loader: Any) -> None:
-        self.loader, self.is_stock = loader, iterates_as_stock(loader)
+    def __init__(self, loader: AnyLoader) -> None:
+        self.loader = loader
+        self.is_stock = iterates_as_stock(loader)
         # A subclass with its own `__iter__` may never have called torch's `__init__`.
-        names = "dataset collate_fn sampler batch_sampler persistent_workers"
-        self.dataset, self.collate, sampler, batching, persistent = (
-            getattr(loader, name, None) for name in names.split()
-        )
+        self.dataset = getattr(loader, "dataset", None)
+        self.collate = getattr(loader, "collate_fn", None)
+        persistent = getattr(loader, "persistent_workers", False)
         self.is_stream = isinstance(self.dataset, IterableDataset)
         self.persistent = bool(persistent) or _REPEATING.covers(type(loader))
-        batching = sampler if batching is None else batching
+        batching = getattr(loader, "batch_sampler", None)
+        if batching is None:
+            batching = getattr(loader, "sampler", None)
         self.samplers: Any = batching, getattr(batching, "sampler", None)
         self.drops_last = any(getattr(each, "drop_last", False) for each in self.samplers)
 
@@ -152,7 +160,7 @@ class TorchView(View):
         names = "prefetch_factor multiprocessing_context timeout worker_init_fn"
         return {name: getattr(self.loader, name) for name in names.split()}
 
-    def changed(self, **settings: Any) -> Any:
+    def changed(self, **settings: object) -> AnyLoader:
         "A copy with these settings, which has no workers yet and no place in an epoch."
         result = copy.copy(self.loader)
         vars(result).update(PROGRESS)
@@ -213,5 +221,6 @@ class StatefulView(TorchView):
         snapshot = kept_iterator(self.loader)._snapshot
         if snapshot is not self.snapshot:
             workers = snapshot["_worker_snapshots"]
-            self.snapshot, self.copied = snapshot, copy.deepcopy(snapshot, {id(workers): workers})
+            self.snapshot = snapshot
+            self.copied = copy.deepcopy(snapshot, {id(workers): workers})
         return copy.deepcopy(self.loader.state_dict(), {id(snapshot): self.copied})

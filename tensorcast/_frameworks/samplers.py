@@ -15,21 +15,24 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from .._base.foreign import Foreign
+from .._base.types import AnySampler
 
 # %% ../../nbs/internals/frameworks/40_samplers.ipynb #83d6cd78
 _BATCHING = Foreign("torch.BatchSampler torchdata.BatchSampler")
 _UNSHARDED = Foreign("torch.SequentialSampler torch.RandomSampler torchdata.RandomSampler")
 _SEEDABLE = Foreign("accelerate.SeedableRandomSampler")
-_SHARD, _SKIPPING = Foreign("accelerate.BatchSamplerShard"), Foreign("accelerate.SkipBatchSampler")
+_SHARD = Foreign("accelerate.BatchSamplerShard")
+_SKIPPING = Foreign("accelerate.SkipBatchSampler")
 _STATEFUL = Foreign("torchdata.StatefulDistributedSampler")
 _DISTRIBUTING = Foreign("lightning.DistributedSamplerWrapper")
 _RECORDING = Foreign("lightning._IndexBatchSamplerWrapper")
 
 # %% ../../nbs/internals/frameworks/40_samplers.ipynb #2b3ecf04
-def _seeded_indices(sampler: Any) -> list[int] | None:
+def _seeded_indices(sampler: AnySampler) -> list[int] | None:
     replica = copy.copy(sampler)
     replica.generator = torch.Generator().manual_seed(sampler.generator.initial_seed())
-    state, rest = sampler.generator.get_state(), RandomSampler.__iter__(replica)
+    state = sampler.generator.get_state()
+    rest = RandomSampler.__iter__(replica)
     indices = [next(rest)]
     under_way = state.equal(replica.generator.get_state())
     indices += rest
@@ -40,19 +43,21 @@ def _seeded_indices(sampler: Any) -> list[int] | None:
 PADDING = ...
 
 
-def _shard(sampler: Any) -> list[list[Any]]:
+def _shard(sampler: AnySampler) -> list[list[Any]]:
     "The batches of accelerate's `BatchSamplerShard`, with its padding marked."
-    padded, bare = copy.copy(sampler), copy.copy(sampler)
+    padded = copy.copy(sampler)
+    bare = copy.copy(sampler)
     bare.even_batches = False
     for each in (padded, bare):  # It changes the lists that it is given
         each.batch_sampler = replay(sampler.batch_sampler, True)
     if not bare.batch_sampler:
         return []
-    real, position = sum(map(len, bare)), count()
+    real = sum(map(len, bare))
+    position = count()
     return [[i if next(position) < real or i is None else PADDING for i in own] for own in padded]
 
 # %% ../../nbs/internals/frameworks/40_samplers.ipynb #564cddb0
-def _indices(sampler: Any, alone: bool) -> Iterable[Any] | None:
+def _indices(sampler: AnySampler, alone: bool) -> Iterable[Any] | None:
     "The indices of the sampler's current epoch. `alone` is false if other ranks have shares too."
     cls = type(sampler)
     if cls in (list, tuple, range):
@@ -70,7 +75,7 @@ def _indices(sampler: Any, alone: bool) -> Iterable[Any] | None:
     return own[:real] + [PADDING] * (len(own) - real)
 
 # %% ../../nbs/internals/frameworks/40_samplers.ipynb #47466742
-def replay(sampler: Any, alone: bool) -> Any:
+def replay(sampler: AnySampler, alone: bool) -> Any:
     "The batches of indices in the current epoch of a batch sampler. Empty if they are unknown."
     cls = type(sampler)
     if cls in (list, tuple):
@@ -90,7 +95,7 @@ def replay(sampler: Any, alone: bool) -> Any:
     return []
 
 # %% ../../nbs/internals/frameworks/40_samplers.ipynb #d8e2e71a
-def pads_ranks(sampler: Any) -> bool:
+def pads_ranks(sampler: AnySampler) -> bool:
     "Whether a batch sampler gives any rank a sample twice. Every rank gets the same answer."
     cls = type(sampler)
     if _SHARD.includes(cls):
@@ -106,7 +111,7 @@ def pads_ranks(sampler: Any) -> bool:
     )
 
 # %% ../../nbs/internals/frameworks/40_samplers.ipynb #aeb8850a
-def gives_every_rank_all(sampler: Any) -> bool:
+def gives_every_rank_all(sampler: AnySampler) -> bool:
     if _BATCHING.includes(type(sampler)):
         sampler = sampler.sampler
     return _UNSHARDED.includes(type(sampler))

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from .._base.foreign import lineage
+from .._base.types import AnyLoader
 from .accelerate import AccelerateView
 from .fastai import DistributedView, FastaiView, LoadersView
 from .lightning import CombinedView, FabricView
@@ -17,18 +18,21 @@ from .loaders import StatefulView, TorchView, View
 
 # %% ../../nbs/internals/frameworks/45_views.ipynb #8da911b0
 class DeviceLoaderView(View):
-    wraps, passes_on = "loader", True
+    wraps = "loader"
+    passes_on = True
 
-    def around(self, inner: Any) -> Any:
+    def around(self, inner: AnyLoader) -> AnyLoader:
         return self.loader._around(inner)
 
 # %% ../../nbs/internals/frameworks/45_views.ipynb #61fd4f83
 class _PrefetchView(View):
-    wraps, passes_on = "loader", True
+    wraps = "loader"
+    passes_on = True
 
 # %% ../../nbs/internals/frameworks/45_views.ipynb #a9a9d3f1
 class _ProgressBarView(View):
-    wraps, passes_on = "iterable", True
+    wraps = "iterable"
+    passes_on = True
 
 # %% ../../nbs/internals/frameworks/45_views.ipynb #c6867e7b
 _VIEWS: dict[str, type[View]] = {
@@ -47,22 +51,22 @@ _VIEWS: dict[str, type[View]] = {
 
 
 @lru_cache(maxsize=256)
-def _view_class(cls: Any) -> type[View]:
+def _view_class(cls: type) -> type[View]:
     return next((_VIEWS[name] for name in lineage(cls) if name in _VIEWS), View)
 
 # %% ../../nbs/internals/frameworks/45_views.ipynb #8cf3d6a6
-def view_of(loader: Any) -> View:
+def view_of(loader: AnyLoader) -> View:
     cls: Any = type(loader)
     return _view_class(loader.__class__ if _view_class(cls) is DeviceLoaderView else cls)(loader)
 
 # %% ../../nbs/internals/frameworks/45_views.ipynb #8a8d1d4f
-def layers(loader: Any) -> list[View]:
+def layers(loader: AnyLoader) -> list[View]:
     "The views of `loader` and of the loaders inside it, from the outside in."
     cls: Any = type(loader)
     view = _view_class(cls)(loader)
     return [view, *layers(getattr(loader, view.wraps))] if view.wraps else [view]
 
 # %% ../../nbs/internals/frameworks/45_views.ipynb #6d033f6a
-def producer(loader: Any) -> View:
+def producer(loader: AnyLoader) -> View:
     "The view of the loader that decides what the batches of `loader` are."
     return next(view for view in layers(loader) if not view.passes_on)

@@ -20,18 +20,19 @@ from .._base.torch_private import operator_calling
 from .._cache.encoding import array_entry, array_in
 from .._cache.files import file_bytes
 from .._cache.store import Entry, key_for
-from .scope import HOOKS, Fetch, Hook, hook, in_a_fetch
+from .scope import HOOKS, Fetch, Hook, Stock, hook, in_a_fetch
 
 # %% ../../nbs/internals/hooks/73_decoders.ipynb #b8e7b949
 def _remembered(
     fetch: Fetch,
     call: tuple[object, ...],
-    data: Any,
+    data: object,
     decode: Callable[[], NDArray[Any] | None],
     is_unchanged: Callable[[], bool] = lambda: True,
 ) -> NDArray[Any] | None:
     key = key_for(call, data)
-    if entry := fetch.recall(key):
+    entry = fetch.recall(key)
+    if entry:
         kept = array_in(entry)
         own = np.ndarray(kept.shape, kept.dtype, strides=kept.strides)
         own[...] = kept
@@ -71,7 +72,9 @@ def _imread(fetch: Fetch, stock: Any, path: Any = None, /, *rest: Any, **options
 
 # %% ../../nbs/internals/hooks/73_decoders.ipynb #ac9135b0
 @hook("cv2", "imdecode")
-def _imdecode(fetch: Fetch, stock: Any, data: Any = None, /, *rest: Any, **options: Any) -> Any:
+def _imdecode(
+    fetch: Fetch, stock: Stock, data: object = None, /, *rest: object, **options: object
+) -> Any:
     flags = _flags(rest, options)
     if flags is None or not (type(data) is np.ndarray and data.flags.c_contiguous and data.size):
         return NotImplemented
@@ -81,8 +84,8 @@ def _imdecode(fetch: Fetch, stock: Any, data: Any = None, /, *rest: Any, **optio
 
 # %% ../../nbs/internals/hooks/73_decoders.ipynb #37779d5c
 def _decode(
-    name: str, fetch: Fetch, stock: Any, data: Any = None, /, *rest: Any, **options: Any
-) -> Any:
+    name: str, fetch: Fetch, stock: Stock, data: Any = None, /, *rest: Any, **options: object
+) -> Tensor:
     is_bytes = type(data) is Tensor and data.dtype is torch.uint8 and data.is_cpu and data.ndim == 1
     if not is_bytes or options or not {*map(type, rest)} <= {int, bool}:
         return NotImplemented
@@ -97,7 +100,7 @@ def _decode(
     )
 
 # %% ../../nbs/internals/hooks/73_decoders.ipynb #d3011468
-def _hooked_operator(name: str, stock: Any) -> Any:
+def _hooked_operator(name: str, stock: Stock) -> Any:
     return operator_calling(stock, in_a_fetch(partial(_decode, name), stock))
 
 # %% ../../nbs/internals/hooks/73_decoders.ipynb #fe8b1b7d

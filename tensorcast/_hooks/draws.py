@@ -9,13 +9,16 @@ __all__ = []
 from typing import Any
 
 from .._base.foreign import Foreign
+from .._base.types import Step
 from .._cache.holdings import is_fixed_albumentation
-from .scope import Fetch, hook
+from .scope import Fetch, Stock, hook
 
 # %% ../../nbs/internals/hooks/78_draws.ipynb #870db444
 @hook("albumentations.core.transforms_interface", "BasicTransform.__call__")
 @hook("albumentations.core.composition", "Compose.__call__")
-def _albumentation(fetch: Fetch, stock: Any, step: Any, /, *arguments: Any, **options: Any) -> Any:
+def _albumentation(
+    fetch: Fetch, stock: Stock, step: Step, /, *arguments: object, **options: object
+) -> Any:
     fetch.has_drawn = fetch.has_drawn or not is_fixed_albumentation(step)
     return NotImplemented
 
@@ -25,7 +28,9 @@ _COMPOSE = Foreign("monai.Compose")
 
 
 @hook("monai.transforms.transform", "_apply_transform")
-def _monai_step(fetch: Fetch, stock: Any, transform: Any, *arguments: Any, **options: Any) -> Any:
+def _monai_step(
+    fetch: Fetch, stock: Stock, transform: Step, *arguments: object, **options: object
+) -> Any:
     cls = type(transform)
     fetch.has_drawn = fetch.has_drawn or (_RANDOM.covers(cls) and not _COMPOSE.includes(cls))
     return NotImplemented

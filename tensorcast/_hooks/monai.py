@@ -19,11 +19,12 @@ from typing import Any
 import torch
 
 from .._base.foreign import Foreign, package_of
+from .._base.types import Step
 from .._batch.pickles import TensorPickler
 from .._cache.encoding import encode
 from .._cache.files import file_bytes
 from .._cache.store import Entry, key_for
-from .scope import Fetch, hook, unhooked
+from .scope import Fetch, Stock, hook, unhooked
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/hooks/74_monai.ipynb #32b74005
@@ -66,20 +67,13 @@ def _described(value: object) -> bytes | None:
     return file.getvalue()
 
 # %% ../../nbs/internals/hooks/74_monai.ipynb #b56659b6
+_LIBRARIES = "monai torch numpy scipy nibabel itk pydicom pillow scikit-image"
+
+
 @cache
 def _versions() -> list[str]:
     found = [sys.version]
-    for name in (
-        "monai",
-        "torch",
-        "numpy",
-        "scipy",
-        "nibabel",
-        "itk",
-        "pydicom",
-        "pillow",
-        "scikit-image",
-    ):
+    for name in _LIBRARIES.split():
         with suppress(metadata.PackageNotFoundError):
             found.append(f"{name} {metadata.version(name)}")
     return found
@@ -88,7 +82,7 @@ def _versions() -> list[str]:
 _WHOLE_FILE = re.compile(r"(?i)\.(nii|nii\.gz|npy|npz|png|jpe?g|bmp|tiff?|dcm)$")
 
 
-def _digests(loaders: list[Any], data: Any) -> list[bytes] | None:
+def _digests(loaders: list[Any], data: object) -> list[bytes] | None:
     "Of the files that these steps will load, if each is one whole file."
     if isinstance(data, dict):
         given = [data[key] for step in loaders for key in getattr(step, "keys", ()) if key in data]
@@ -106,13 +100,18 @@ def _digests(loaders: list[Any], data: Any) -> list[bytes] | None:
 # %% ../../nbs/internals/hooks/74_monai.ipynb #5e1b796a
 @hook("monai.transforms.compose", "Compose.__call__")
 def _compose(
-    fetch: Fetch, stock: Any, compose: Any, /, data: Any = None, *rest: Any, **options: Any
+    fetch: Fetch,
+    stock: Stock,
+    compose: Step,
+    /,
+    data: object = None,
+    *rest: object,
+    **options: object,
 ) -> Any:
     steps = compose.transforms
     loaders = [*takewhile(lambda step: _LOADING.includes(type(step)), steps)]
-    if (
-        not loaders or data is None or rest or options not in ({}, {"lazy": False})
-    ):  # An outer Compose passes that
+    is_plain_call = not rest and options in ({}, {"lazy": False})  # An outer Compose passes that
+    if not loaders or data is None or not is_plain_call:
         return NotImplemented
     if compose.lazy is not False or compose.log_stats:
         fetch.facts.add(("off", "a MONAI Compose that is lazy or logs runs each time"))
@@ -133,13 +132,15 @@ def _compose(
     tracks = sys.modules["monai.data"].get_track_meta()
     settings = compose.map_items, compose.unpack_items, tracks, torch.get_default_dtype()
     key = key_for((_versions(), settings, digests), b"".join([inputs, *fixed]))
-    if entry := fetch.recall(key):
+    entry = fetch.recall(key)
+    if entry:
         result = pickle.loads(entry.body)
     else:
         with unhooked():
             result = stock(compose, data, end=len(fixed))
         with suppress(TensorcastError):  # It does not pickle
-            if (encoded := encode(result)) and _digests(loaders, data) == digests:
+            encoded = encode(result)
+            if encoded and _digests(loaders, data) == digests:
                 fetch.will_hold(len(encoded))
                 fetch.keep(key, Entry(None, encoded))
     names = ", ".join(type(step).__name__ for step in steps[: len(fixed)])

@@ -34,7 +34,8 @@ def _make_real(references: "list[weakref.ref[Image]]") -> None:
         if any(type(getattr(each(), "_im", None)) is Deferred for each in references):
             gc.collect(generation)
     for image in [each() for each in references]:
-        if type(core := getattr(image, "_im", None)) is Deferred:
+        core = getattr(image, "_im", None)
+        if type(core) is Deferred:
             image._im = core.real()  # type: ignore[union-attr]
 
 # %% ../../nbs/internals/hooks/70_scope.ipynb #c280a302
@@ -156,7 +157,7 @@ HOOKS: list[Hook] = []
 
 def in_a_fetch(quick: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stock)
-    def either(*arguments: Any, **options: Any) -> Any:
+    def either(*arguments: object, **options: object) -> Any:
         fetch = running.get()
         if fetch is not None:
             result = quick(fetch, stock, *arguments, **options)
@@ -169,7 +170,8 @@ def in_a_fetch(quick: Callable[..., Any], stock: Callable[..., Any]) -> Callable
 # %% ../../nbs/internals/hooks/70_scope.ipynb #2fe37be6
 def is_own(function: object, module: str) -> bool:
     "Whether it is the code of that module's package, and no one's patch."
-    if (names := getattr(function, "__globals__", None)) is None:
+    names = getattr(function, "__globals__", None)
+    if names is None:
         return type(function) is type(len)
     return bool(names["__name__"].partition(".")[0] == module.partition(".")[0])
 
@@ -178,7 +180,7 @@ def hook(module: str, path: str) -> Callable[[Callable[..., Any]], Callable[...,
     "A decorator for `quick(fetch, stock, *arguments)`."
 
     def declare(quick: Callable[..., Any]) -> Callable[..., Any]:
-        def replacement_for(stock: Any) -> Any:
+        def replacement_for(stock: Stock) -> Any:
             return in_a_fetch(quick, stock) if is_own(stock, module) else None
 
         HOOKS.append(Hook(module, path, replacement_for))

@@ -69,7 +69,12 @@ def memory_of(core: Core) -> NDArray[np.uint8]:
     "A copy of the core's memory, by row, column and byte."
     mode = core.mode
     width, height = core.size
-    depth = 1 if mode in ("1", "L", "P") else 2 if mode.startswith("I;16") else 4
+    if mode in ("1", "L", "P"):
+        depth = 1
+    elif mode.startswith("I;16"):
+        depth = 2
+    else:
+        depth = 4
     memory = np.empty((height, width, depth), np.uint8)
     core_on(memory, mode).paste(core, (0, 0, width, height))
     return memory

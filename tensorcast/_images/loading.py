@@ -45,9 +45,7 @@ class Kernel(Generic[Arguments, Result]):
         path: str,  # Its module in `_kernels`, a dot, and its function
         trials: Trials,
         reference: Callable[Arguments, Result],
-        forms: Sequence[
-            object
-        ] = (),  # First arguments for the function. The first that passes is used
+        forms: Sequence[object] = (),  # First arguments, of which the first that passes is used
         tolerance: int = 0,
     ) -> None:
         self.name = name
@@ -74,8 +72,9 @@ class Kernel(Generic[Arguments, Result]):
         return self.function(*arguments, **options)
 
     def passes(self, function: Callable[..., Any]) -> bool:
+        reference: Callable[..., object] = self.reference
         for arguments in self.trials():
-            expected = np.array(by_library(self.reference, *arguments), float)  # type: ignore[call-arg]
+            expected = np.array(by_library(reference, *arguments), np.float64)
             found = function(*arguments)
             if found.shape != expected.shape or (abs(found - expected) > self.tolerance).any():
                 return False

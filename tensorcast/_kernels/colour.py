@@ -140,6 +140,7 @@ def to_hsv(planes: Bytes) -> Bytes:
         middle = red + green + blue - most - least
         slope = (most - middle) / max(spread, float32(1))
         # In sixths of a turn, the hue lies within one of the strongest colour's.
+        # Nested choices, since branches would keep this loop from becoming vector code.
         centre = float32(0) if red == most else float32(2) if green == most else float32(4)
         before = blue if red == most else red if green == most else green
         sixths = centre + float32(1) - slope if before == least else centre - float32(1) + slope

@@ -51,7 +51,7 @@ def address_of(array: NDArray[np.generic]) -> int:
 
 # %% ../../nbs/internals/kernels/90_compiling.ipynb #ff0f6cf0
 @helper
-def array_at(address: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
+def array_at(address: int | np.integer, count: int, dtype: DTypeLike) -> NDArray[Any]:
     "An array on this memory. Numba knows that it has no gaps, and so can use vector code."
     return carray(pointer_to(address), count, dtype)  # type: ignore[no-any-return]
 

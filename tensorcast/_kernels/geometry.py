@@ -6,7 +6,7 @@
 __all__ = ['Matrix', 'Box', 'Places', 'nearest', 'interpolated']
 
 # %% ../../nbs/internals/kernels/96_geometry.ipynb #64672ac9
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy import int32, uint8, uint32
@@ -188,7 +188,7 @@ def _byte(word: uint32, number: int) -> int32:
 # %% ../../nbs/internals/kernels/96_geometry.ipynb #e53e2d75
 @helper
 def _mix_across(words: NDArray[uint32], fractions: Floats, taps: int, result: Floats) -> None:
-    real = result.dtype.type
+    real: Any = result.dtype.type
     for x in range(len(fractions)):
         first = real(_byte(words[x], 0))
         second = real(_byte(words[x], 1))

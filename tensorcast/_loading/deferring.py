@@ -10,9 +10,11 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, SupportsIndex
 
+from .._base.arguments import DeviceLike
 from .._base.torch_private import pin_as_stock
+from .._base.types import Batch, Reduced
 from .._convert.hooks import Steps
 from .._pool.sending import Pooling
 from ..errors import TensorcastError
@@ -23,13 +25,14 @@ class Deferred:
 
     started = False
 
-    def __init__(self, steps: Callable[[], Steps], batch: Any) -> None:
-        self.steps, self.batch = steps, batch
+    def __init__(self, steps: Callable[[], Steps], batch: Batch) -> None:
+        self.steps = steps
+        self.batch = batch
 
     def pin_memory(self) -> "Deferred":
         return Deferred(self.steps, pin_as_stock(self.batch))
 
-    def to(self, device: Any, non_blocking: bool = False) -> Any:
+    def to(self, device: DeviceLike | None, non_blocking: bool = False) -> Batch:
         "The batch after its transfer, which has its own device."
         if self.started and isinstance(error := sys.exception(), TypeError):
             raise error  # accelerate tries again after a TypeError, which would run the hooks twice
@@ -52,7 +55,7 @@ class DeferringCollate(Pooling):
     def steps(self) -> Any:
         return self._wrap.args[0]
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
         if get_spawning_popen() is not None:
             return super().__reduce_ex__(protocol)
         return type(self), (self.collate_fn, self._most_held, self.steps)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._base.torch_private import has_lost_a_worker
+from .._base.types import Batch, Item
 from .._convert.conversion import with_ready_copies
 from .._convert.hooks import BEFORE, Steps, has_no_hooks, settled
 from .._frameworks.views import view_of
@@ -54,7 +55,9 @@ class _Fetcher:
 
     def __init__(self, source: Source, steps: Steps, ahead: bool) -> None:
         loader, self.batches = source.start()
-        self.loader, self.view, self.side = loader, view_of(loader), side_stream(steps.device)
+        self.loader = loader
+        self.view = view_of(loader)
+        self.side = side_stream(steps.device)
         self.steps_ahead = source.steps_ahead
         self.saves = ahead and hasattr(loader, "state_dict")
         self.prefetcher: Prefetcher | None = None
@@ -63,10 +66,12 @@ class _Fetcher:
         self.refills = not in_workers
         self.pins_here = not in_workers and getattr(loader, "pin_memory", False) is True
 
-    def send(self, prefetcher: Prefetcher, batch: Any, refilled: bool) -> Sent:
+    def send(self, prefetcher: Prefetcher, batch: Batch, refilled: bool) -> Sent:
         produced = None
-        if side := prefetcher.side:
-            self.steps_ahead.append(produced := side.mark_consumer())
+        side = prefetcher.side
+        if side:
+            produced = side.mark_consumer()
+            self.steps_ahead.append(produced)
             if len(self.steps_ahead) > LEAD:
                 side.wait_on_host(self.steps_ahead.popleft())
         sent = prefetcher.send(batch, produced if refilled else None)
@@ -79,7 +84,7 @@ class _Fetcher:
             self.side.wait_on_host(self.borrowing.copied)
             self.borrowing = None
 
-    def next(self) -> Any:
+    def next(self) -> Batch:
         "The next batch, or `_END`."
         if self.borrowing:
             self.give_back()
@@ -127,14 +132,17 @@ class LoaderIterator(Iterator[Any]):
         prefetcher = None if BEFORE in steps.hooks else prefetcher_for(steps)
         self.ahead = prefetch if prefetcher and view_of(source.base).may_read_ahead() else 0
         self.fetcher = _Fetcher(source, steps, self.ahead > 0)
-        self.fetcher.prefetcher, self.fetches = prefetcher, _fetches(self.fetcher)
+        self.fetcher.prefetcher = prefetcher
+        self.fetches = _fetches(self.fetcher)
 
     def __len__(self) -> int:
         return len(self.original)
 
-    def look_ahead(self) -> Any:
+    def look_ahead(self) -> Batch:
         "Fill the queue, and take its oldest batch."
-        queue, count, self.to_fetch = self.queue, self.to_fetch, 2
+        queue = self.queue
+        count = self.to_fetch
+        self.to_fetch = 2
         for _ in range(min(count, self.ahead + 1 - len(queue))):
             if not (queue and queue[-1].error) and (fetched := next(self.fetches, None)):
                 queue.append(fetched)
@@ -149,24 +157,31 @@ class LoaderIterator(Iterator[Any]):
             del error  # Or it would hold this frame, and this frame it
         return batch
 
-    def deliver(self, fetcher: _Fetcher, batch: Any) -> Any:
-        source, transfer, ready = self.source, self.source.transfer, None
+    def deliver(self, fetcher: _Fetcher, batch: Batch) -> Batch:
+        source = self.source
+        transfer = self.source.transfer
+        ready = None
         if fetcher.prefetcher:
-            batch, ready = fetcher.prefetcher.receive(batch), batch.ready
+            ready = batch.ready
+            batch = fetcher.prefetcher.receive(batch)
         if has_no_hooks(transfer):
-            finish, given = settled(transfer).whole.apply, batch
+            finish = settled(transfer).whole.apply
+            given = batch
         else:
-            steps, given = Steps(transfer), batch
-            finish, batch = steps.from_host, steps.before(batch)
+            steps = Steps(transfer)
+            given = batch
+            finish = steps.from_host
+            batch = steps.before(batch)
             if not fetcher.prefetcher and (late := prefetcher_for(steps)) and late.side:
                 sent = fetcher.send(late, batch, True)
-                batch, ready = late.receive(sent), sent.ready
+                batch = late.receive(sent)
+                ready = sent.ready
         result = finish(batch) if ready is None else with_ready_copies(ready, finish, batch)
         if source.is_bare and result is not given and source.keep_annotations(given):
             return settled(transfer).whole.apply(given)
         return result
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Item:
         fetcher = self.fetcher
         if fetcher is None:
             if self.cut_short:
@@ -191,10 +206,12 @@ class LoaderIterator(Iterator[Any]):
         raise StopIteration
 
     def close(self) -> None:
-        fetcher, self.fetcher = self.fetcher, None
+        fetcher = self.fetcher
+        self.fetcher = None
         if fetcher is None:
             return
-        source, self.source = self.source, None
+        source = self.source
+        self.source = None
         self.queue.clear()
         self.fetches.close()
         fetcher.give_back()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._base.torch_private import pin_as_stock
+from .._base.types import Batch
 from .._batch.globs import Place
 from .._batch.objects import Kind, Leaf
 from .._batch.patterns import Patterns
@@ -30,7 +31,9 @@ class _Early(Rule):
     "Applies `action` to those tensors, or `inside` within an object that has its own `.to`."
 
     def __init__(self, device: torch.device, action: Action, inside: Action | None) -> None:
-        self.device, self.action, self.inside = device, action, inside
+        self.device = device
+        self.action = action
+        self.inside = inside
 
     def convert(self, tensor: Tensor) -> Tensor:
         ordinary = type(tensor) is Tensor or (is_decorated(tensor) and not moves_itself(tensor))
@@ -38,7 +41,7 @@ class _Early(Rule):
             return tensor
         return on_data(self.action, tensor) if supports(self.device, tensor.dtype) else tensor
 
-    def handle(self, obj: Any, kind: Kind, place: Place | None) -> Any:
+    def handle(self, obj: Batch, kind: Kind, place: Place | None) -> Batch:
         if not kind.own_to or (self.action is self.inside and kind.opens):
             return NOT_HANDLED
         if kind.leaf is Leaf.PACKED:
@@ -53,13 +56,16 @@ _READ_ONLY = (bool, int, str, torch.Size, torch.dtype, torch.device, torch.layou
 
 class ReadyCopies(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
-        self.device, self.copies = device, dict[int, tuple[Tensor, Tensor]]()  # With the originals
+        self.device = device
+        self.copies: dict[int, tuple[Tensor, Tensor]] = {}  # With the originals
 
-    def is_target(self, value: Any) -> bool:
+    def is_target(self, value: Batch) -> bool:
         is_device = isinstance(value, torch.device | str)
         return is_device and str(value).partition(":")[0] == self.device.type
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         given = [*args, *(kwargs := kwargs or {}).values()]
         if self.copies.keys().isdisjoint(map(id, given)):
             return func(*args, **kwargs)
@@ -88,19 +94,23 @@ class Prefetcher(NamedTuple):
     keep: Patterns
     side: SideStream | None
 
-    def each(self, batch: Any, action: Action, inside: Action | None = None) -> Any:
+    def each(self, batch: Batch, action: Action, inside: Action | None = None) -> Batch:
         # The transfer itself warns of a glob that matches nothing.
         return Walk().run(batch, _Early(self.device, action, inside), self.keep.place_of(batch))
 
-    def send(self, batch: Any, produced: Mark | None = None) -> Sent:
+    def send(self, batch: Batch, produced: Mark | None = None) -> Sent:
         "`produced` is a mark behind any work that may still be writing the batch's pinned tensors."
-        side, tensors, borrowed = self.side, list[Tensor](), list[Tensor]()
+        side = self.side
+        tensors: list[Tensor] = []
+        borrowed: list[Tensor] = []
         if side is None:
             return Sent(self.each(batch, lambda data: data.to(self.device)))
-        ready, device = ReadyCopies(side.device), side.device
+        ready = ReadyCopies(side.device)
+        device = side.device
 
         def copy(data: Tensor) -> Tensor:
-            if (pinned := pin_dense(data)) is data:
+            pinned = pin_dense(data)
+            if pinned is data:
                 if produced and not borrowed:
                     side.wait_for(produced)
                 borrowed.append(data)
@@ -115,7 +125,7 @@ class Prefetcher(NamedTuple):
             batch = self.each(batch, copy, copy_aside)
             return Sent(batch, side.mark(), tensors, borrowed, ready if ready.copies else None)
 
-    def receive(self, sent: Sent) -> Any:
+    def receive(self, sent: Sent) -> Batch:
         "The batch, which is now safe to use on the consumer's stream."
         if self.side and sent.copied:
             self.side.hand_to_consumer(sent.copied, sent.tensors or [])
@@ -123,10 +133,11 @@ class Prefetcher(NamedTuple):
 
 # %% ../../nbs/internals/loading/51_prefetch.ipynb #df18207d
 class ToPin:
-    def __init__(self, prefetcher: Prefetcher, batch: Any) -> None:
-        self.prefetcher, self.batch = prefetcher, batch
+    def __init__(self, prefetcher: Prefetcher, batch: Batch) -> None:
+        self.prefetcher = prefetcher
+        self.batch = batch
 
-    def pin_memory(self) -> Any:
+    def pin_memory(self) -> Batch:
         assert self.prefetcher.side
         with self.prefetcher.side.on_device():
             return self.prefetcher.each(pin_as_stock(self.batch), pin_dense, pin_dense)

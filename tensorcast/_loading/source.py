@@ -22,6 +22,7 @@ from tensorcast._base.torch_private import (
     stop_workers,
     watch_iterator,
 )
+from .._base.types import AnyLoader, Batch
 from .._batch.walk import tensors_in
 from .._convert.hooks import BEFORE, MOVE, Steps
 from .._frameworks.fastai import FastaiView
@@ -40,22 +41,22 @@ def prefetcher_for(steps: Steps) -> Prefetcher | None:
     return Prefetcher(device, steps.keep_device, side_stream(device))
 
 # %% ../../nbs/internals/loading/52_source.ipynb #f025bf7c
-def _take_settings(ours: Any, loader: Any) -> None:
+def _take_settings(ours: AnyLoader, loader: AnyLoader) -> None:
     settings = {k: v for k, v in vars(loader).items() if k not in PROGRESS}
     if settings.pop("next_iter_state", None) is not None:  # Loaded into the user's loader
         ours.load_state_dict(loader.next_iter_state)
         loader.next_iter_state = None
-    vars(ours).update(settings)
+    ours.__dict__.update(settings)
 
 # %% ../../nbs/internals/loading/52_source.ipynb #1bc438ce
-def _add_pooling(ours: Any, steps: Steps) -> None:
+def _add_pooling(ours: AnyLoader, steps: Steps) -> None:
     prefetcher = prefetcher_for(steps)
     pins = ours.pin_memory and prefetcher and prefetcher.side and BEFORE not in steps.hooks
     wrap = partial(ToPin, prefetcher) if prefetcher and pins else None
     ours.collate_fn = Pooling(ours.collate_fn, ours.prefetch_factor + 3, wrap)
 
 # %% ../../nbs/internals/loading/52_source.ipynb #aa58c561
-def _needs_classes(batch: Any) -> bool:
+def _needs_classes(batch: Batch) -> bool:
     "torchvision takes a batch's first plain tensor for its image, and passes other plain ones by."
     classes: list[tuple[int, type]] = [
         (n, type(x)) for n, x in enumerate(tensors_in(batch)) if type(x) is not Tensor
@@ -67,17 +68,22 @@ def _chosen_by(base: type) -> Iterator[type]:
     "The classes below `base` by which libraries' transforms choose."
     subclasses: list[type] = type.__subclasses__(base)
     for cls in subclasses:
-        yield from [cls] if ANNOTATION.covers(cls) or PICTURE.covers(cls) else _chosen_by(cls)
+        if ANNOTATION.covers(cls) or PICTURE.covers(cls):
+            yield cls
+        else:
+            yield from _chosen_by(cls)
 
 # %% ../../nbs/internals/loading/52_source.ipynb #03b4aec7
 class Source:
     "The user's loader, a copy of it, and the place to resume from."
 
     is_bare = False  # The user gave only a device, and no class has had to be kept so far
-    was_restarted: Callable[[], bool] = bool  # By the user, since the persistent workers began
+    was_restarted: Callable[[], bool] | None = None  # By the user, since the workers began
 
-    def __init__(self, loader: Any, transfer: Any, is_bare: bool = False) -> None:
-        self.loader, self.transfer, self.is_bare = loader, transfer, is_bare
+    def __init__(self, loader: AnyLoader, transfer: Any, is_bare: bool = False) -> None:
+        self.loader = loader
+        self.transfer = transfer
+        self.is_bare = is_bare
         self.copy: Any = None
         self.resume: Any = None  # The state after the last batch yielded, if the loader is past it
         self.steps_ahead: deque[Mark] = deque()  # Those that the device may not have finished
@@ -88,7 +94,7 @@ class Source:
         self.is_bare = vars(self).pop("warns", False)
         self.steps_ahead = deque()
 
-    def keep_annotations(self, batch: Any) -> bool:
+    def keep_annotations(self, batch: Batch) -> bool:
         "If later transforms need the classes in `batch`, have the transfer keep them, and say so."
         if self.transfer.keep_type or not self.transfer.plain or not _needs_classes(batch):
             return False
@@ -103,11 +109,11 @@ class Source:
         return self.resume
 
     @property
-    def base(self) -> Any:
+    def base(self) -> AnyLoader:
         "The user's loader, without Fabric's wrapper unless that has to make the move."
         return view_of(self.loader).iterated(self.transfer.device)
 
-    def current(self) -> Any:
+    def current(self) -> AnyLoader:
         "The loader to iterate over."
         view = view_of(self.base)
         if not (isinstance(view, TorchView) and view.is_stock and view.workers()):
@@ -120,7 +126,8 @@ class Source:
     @contextmanager
     def starting(self) -> Iterator[Any]:
         "The loader to iterate over, ready to start workers."
-        loader, steps = self.current(), Steps(self.transfer)
+        loader = self.current()
+        steps = Steps(self.transfer)
         if loader is not self.copy:
             yield loader
             return
@@ -140,7 +147,8 @@ class Source:
         if self.base is not self.loader:
             view_of(self.loader).start_epoch()
         kept = kept_iterator(self.copy)
-        if kept is not None and (has_lost_a_worker(kept) or self.was_restarted()):
+        was_restarted = self.was_restarted is not None and self.was_restarted()
+        if kept is not None and (has_lost_a_worker(kept) or was_restarted):
             self.stop(kept)
         with self.starting() as loader:
             return loader, iter(loader)
@@ -169,6 +177,6 @@ class Source:
         with self.starting() as loader:  # torchdata starts its workers to get a first state
             return loader.state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.current().load_state_dict(state)
         self.resume = None

@@ -18,12 +18,15 @@ from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
+from .._base.types import Reduced
+
 # %% ../../nbs/internals/loading/55_spawning.ipynb #299c87f1
-def _dumps(value: Any) -> bytes:
+def _dumps(value: object) -> bytes:
     "Two pickles: of `value`, and of the classes from `__main__` that went into it by value."
     import cloudpickle
 
-    main, sent = sys.modules["__main__"], list[Any]()
+    main = sys.modules["__main__"]
+    sent: list[Any] = []
     is_script = bool(getattr(main, "__file__", None) or getattr(main, "__spec__", None))
 
     forking: Any = reduction.ForkingPickler
@@ -32,7 +35,7 @@ def _dumps(value: Any) -> bytes:
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         dispatch_table = reducers
 
-        def reducer_override(self, part: Any) -> Any:
+        def reducer_override(self, part: object) -> Any:
             defined = issubclass(type(part), type) or type(part) is FunctionType
             if defined and part.__module__ == "__main__" and _is_named(main, part):
                 if is_script:
@@ -40,7 +43,8 @@ def _dumps(value: Any) -> bytes:
                 sent.append(part)
             return super().reducer_override(part)
 
-    pickler = Pickler(file := io.BytesIO())
+    file = io.BytesIO()
+    pickler = Pickler(file)
     pickler.dump(value)
     pickler.dump([each for each in sent if "." not in each.__qualname__])
     return file.getvalue()
@@ -86,7 +90,8 @@ def preload_in_forkserver(modules: set[str]) -> None:
     from multiprocessing import forkserver
 
     server: Any = forkserver._forkserver
-    if missing := modules.difference(server._preload_modules):
+    missing = modules.difference(server._preload_modules)
+    if missing:
         forkserver.set_forkserver_preload([*server._preload_modules, *sorted(missing)])
         if server._forkserver_pid is not None:  # It ends with its workers, and another starts
             os.close(server._forkserver_alive_fd)
@@ -95,9 +100,10 @@ def preload_in_forkserver(modules: set[str]) -> None:
 # %% ../../nbs/internals/loading/55_spawning.ipynb #133021ef
 class _Context(context.BaseContext):
     def __init__(self, method: str) -> None:
-        self._name, self.Process = method, _SpawnProcess if method == "spawn" else _ServedProcess
+        self._name = method
+        self.Process = _SpawnProcess if method == "spawn" else _ServedProcess
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return multiprocessing.get_context, (self._name,)
 
 # %% ../../nbs/internals/loading/55_spawning.ipynb #7276cc1c

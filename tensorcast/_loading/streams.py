@@ -26,7 +26,8 @@ class Mark:
     "Its event passes when the work before it on its stream has ended."
 
     def __init__(self, event: Any, spent: list[Any]) -> None:
-        self.event, self.spent = event, spent
+        self.event = event
+        self.spent = spent
 
     def __del__(self) -> None:
         self.spent.append(self.event)
@@ -36,7 +37,8 @@ class SideStream:
     "Copies tensors to one device while the consumer's stream computes."
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.spent = device, list[Any]()
+        self.device = device
+        self.spent: list[Any] = []
         with self.on_device():
             self.stream = torch.Stream(device)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._base.types import Batch
 from .._batch.globs import Place
 from .._batch.kinds import kind_of
 from .._batch.objects import SEQUENCE, TENSOR, Leaf
@@ -65,7 +66,8 @@ class OutputGuesser(Guesser):
     def leaf(self, here: Candidates, size: Size) -> Layout:
         layout = here.layout or ENTRIES
         if layout == ENTRIES and here.lengths != size and not here.named:
-            samples, fields = self.remedy(here.path, "samples"), self.remedy(here.path, "fields")
+            samples = self.remedy(here.path, "samples")
+            fields = self.remedy(here.path, "fields")
             raise refusal(
                 here.path,
                 f"this sequence has {show_size(here.lengths)} entries for {show_size(size)} "
@@ -75,8 +77,10 @@ class OutputGuesser(Guesser):
             return layout
         dims = [dim for dim in candidates.other_sample_dims(here, size) if dim != layout.dim]
         if here.sizes == {size}:
-            shape = here.first.value.shape if dims[:1] == [1] and layout.rank == 3 else (0,)
-            if (shape[0], shape[-1]) not in self.states:
+            if dims[:1] != [1] or layout.rank != 3:
+                return layout
+            layers, _, width = here.first.value.shape
+            if (layers, width) not in self.states:
                 return layout
         if dims and len(set(size)) > 1:
             return Rows(dims[0], layout.rank)
@@ -90,12 +94,12 @@ class OutputGuesser(Guesser):
         return Rows(layout.dim, layout.rank, counted=False)
 
 # %% ../../nbs/internals/parallel/61_outputs.ipynb #2ab6336d
-def _is_number(value: Any) -> bool:
+def _is_number(value: Batch) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 # %% ../../nbs/internals/parallel/61_outputs.ipynb #e4d5e0cf
 class OutputJoiner(Joiner):
-    def combine(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Any:
+    def combine(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Batch:
         if layout == SHARED and all(map(_is_number, values)):
             return stack_numbers(values)
         if layout == SHARED and all(
@@ -104,7 +108,7 @@ class OutputJoiner(Joiner):
             return self.rows(values, 0, NO_FILL)
         return super().combine(layout, values, place, fill)
 
-    def shared(self, values: list[Any]) -> Any:
+    def shared(self, values: list[Any]) -> Batch:
         first = values[0]
         if is_cache(first) and any(value is not first for value in values):  # By an older spec
             return self.own(values, None, NO_FILL)
@@ -121,5 +125,5 @@ def has_scalars(node: Node, seen: set[Node]) -> bool:
     return any(has_scalars(child, seen) for child in node.children())
 
 # %% ../../nbs/internals/parallel/61_outputs.ipynb #cd885978
-def is_cache(value: Any) -> bool:
+def is_cache(value: Batch) -> bool:
     return kind_of(type(value)).leaf is Leaf.CACHE

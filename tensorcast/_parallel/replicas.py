@@ -29,7 +29,8 @@ def _replica(model: nn.Module, device: torch.device, first: bool) -> nn.Module:
     moved.update((p, p.to(device)) for p in model.parameters())
     moved.update((b, b.to(device, copy=not first)) for b in model.buffers())
     for module, replica in copies.items():
-        (*tensors, children), (*new_tensors, new_children) = own_state(module), own_state(replica)
+        *tensors, children = own_state(module)
+        *new_tensors, new_children = own_state(replica)
         new_children.update({name: copies.get(child) for name, child in children.items()})
         for old, new in zip(tensors, new_tensors, strict=True):
             new.update({name: moved[tensor] for name, tensor in old.items()})
@@ -116,7 +117,9 @@ class Updates:
             for name, buffer in new_buffers.items():
                 if name not in buffers or buffer is not buffers[name]:
                     own_state(module)[1][name] = buffer
-            for name, value in new_attributes.items() if copy is not module else ():
+            if copy is module:
+                continue
+            for name, value in new_attributes.items():
                 is_same = _unchanged(attributes.get(name), value)
                 if not (is_same or is_derived(copy, name) or _is_scratch(type(module), name)):
                     lost.add(f"{prefix}.{name}" if prefix else name)
@@ -129,7 +132,8 @@ def run_in_threads(
     sources: Iterable[torch.device] = (),  # Other devices that the work reads from
 ) -> list[Any]:
     "`work(index)` for each device. The first error is raised once all have ended."
-    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    grad = torch.is_grad_enabled()
+    inference = torch.is_inference_mode_enabled()
     types = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
     autocast = {t: torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)}
     accelerator = torch.accelerator.current_accelerator()

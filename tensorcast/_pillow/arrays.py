@@ -47,7 +47,8 @@ def _interface(fetch: Fetch, stock: Stock, image: "Image") -> dict[str, object]:
     "NumPy gets an image's pixels from here."
     if package_of(type(image).tobytes) != "PIL":
         return NotImplemented
-    if not (pixels := waiting_pixels(image)):
+    pixels = waiting_pixels(image)
+    if not pixels:
         return NotImplemented
     array = array_of(pixels.planes())
     shape = array.shape if pixels.mode == "RGB" else array.shape[:2]

@@ -89,7 +89,8 @@ def _convert(
 # %% ../../nbs/internals/pillow/73_colour.ipynb #a7dea219
 @hook("PIL.Image", "Image.split")
 def _split(fetch: Fetch, stock: Stock, image: "Image") -> tuple["Image", ...]:
-    if not (pixels := waiting_pixels(image, _MODES)):
+    pixels = waiting_pixels(image, _MODES)
+    if not pixels:
         return NotImplemented
     return tuple(image_like(fetch, image, whole(Held(x[None]), "L")) for x in pixels.planes())
 
@@ -130,7 +131,7 @@ def _ramp_in(mode: str) -> "Image":
     return ramp
 
 # %% ../../nbs/internals/pillow/73_colour.ipynb #8d5624a2
-def _tables(point: Stock, pixels: Pixels, lut: Any) -> Tables:
+def _tables(point: Stock, pixels: Pixels, lut: object) -> Tables:
     if type(lut) is list and len(lut) == 256 * pixels.channels:
         with suppress(TypeError, ValueError):  # Unless it is all bytes, as those of `ImageOps` are
             return np.frombuffer(bytes(lut), np.uint8).reshape(-1, 256)
@@ -141,7 +142,8 @@ def _tables(point: Stock, pixels: Pixels, lut: Any) -> Tables:
 def _point(fetch: Fetch, stock: Stock, image: "Image", lut: object, mode: object = None) -> "Image":
     if mode is not None or type(lut) not in (list, tuple, np.ndarray, FunctionType):
         return NotImplemented
-    if not ((pixels := waiting_pixels(image)) and mapped.is_on()):
+    pixels = waiting_pixels(image)
+    if not (pixels and mapped.is_on()):
         return NotImplemented
     tables = _tables(stock, pixels, lut)
     if tables.tobytes() == tables[0].tobytes() * len(tables):  # A grey source then stays one plane
@@ -159,7 +161,8 @@ def _adapted(
 ) -> "Image":
     if rest or options or not (is_image(image) and tables_for.is_on() and mapped.is_on()):
         return NotImplemented
-    if not (pixels := waiting_pixels(image)):
+    pixels = waiting_pixels(image)
+    if not pixels:
         return NotImplemented
     return image_like(fetch, image, through(pixels, tables_for(pixels.dense_planes())))
 
@@ -174,7 +177,8 @@ def _blend(fetch: Fetch, stock: Stock, im1: "Image", im2: "Image", alpha: float)
         return NotImplemented
     if not (im1.mode == im2.mode and im1.size == im2.size and blended.is_on()):
         return NotImplemented
-    if not ((first := pixels_of(fetch, im1)) and (second := pixels_of(fetch, im2))):
+    first = pixels_of(fetch, im1)
+    if not (first and (second := pixels_of(fetch, im2))):
         return NotImplemented
     if type(first.source) is Flat and mapped.is_on():
         tables = blended(first.source.read((0, 0, 256, 1)), _RAMP, float(alpha))[:, 0]
@@ -205,6 +209,7 @@ def _filtering(given: Any) -> Callable[[Planes], Planes] | None:
 def _filter(fetch: Fetch, stock: Stock, image: "Image", filter: object) -> "Image":
     if image.mode not in ("RGB", "L") or not (filtering := _filtering(filter)):
         return NotImplemented
-    if not (pixels := pixels_of(fetch, image)):
+    pixels = pixels_of(fetch, image)
+    if not pixels:
         return NotImplemented
     return image_from(fetch, image, Held(filtering(pixels.dense_planes())), pixels.mode)

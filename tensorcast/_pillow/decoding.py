@@ -21,7 +21,7 @@ import numpy as np
 from .._cache.encoding import array_entry, array_in
 from .._cache.files import file_bytes
 from .._cache.store import Entry, key_for
-from .._hooks.scope import Fetch, hook, is_own, unhooked
+from .._hooks.scope import Fetch, Stock, hook, is_own, unhooked
 from tensorcast._images.arrays import (
     Core,
     Planes,
@@ -37,6 +37,7 @@ from .._images.pixels import Decoded, Deferred, whole
 from .deferring import can_defer, defer, new_image
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #86d1ab99
@@ -135,7 +136,7 @@ def _source(
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #a45f040d
 def _core(
-    fetch: Fetch, image: Any, call: _Call, data: bytes, key: bytes, entry: Entry | None
+    fetch: Fetch, image: "Image", call: _Call, data: bytes, key: bytes, entry: Entry | None
 ) -> Core:
     if call.mode in ("RGB", "L"):
         size = getattr(image, "_tile_size", call.size)  # A TIFF's, before it is turned
@@ -149,7 +150,7 @@ def _core(
     return core
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #41082db5
-def _give_core(fetch: Fetch, image: Any, data: bytes) -> bool:
+def _give_core(fetch: Fetch, image: "ImageFile", data: bytes) -> bool:
     "Give the image the core that decoding would. Say no if Pillow is to decode it."
     takes_truncated = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES
     call = _Call(
@@ -180,7 +181,7 @@ _FORMATS = {f"PIL.{name}ImagePlugin" for name in ("Jpeg", "Mpo", "Png", "Tiff", 
 _PNG_END = b"\0\0\0\0IEND"
 
 
-def _has_core(image: Any) -> bool:
+def _has_core(image: "Image") -> bool:
     attributes = vars(image)
     return attributes.get("_im", attributes.get("im")) is not None
 
@@ -226,7 +227,7 @@ def _file_to_decode(fetch: Fetch, image: Any) -> bytes | None:
     return data
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #03a8c7f6
-def _finish(image: Any) -> None:
+def _finish(image: "ImageFile") -> None:
     "What `load` does beside decoding."
     image.load_prepare()
     image.tile = []
@@ -234,12 +235,12 @@ def _finish(image: Any) -> None:
     image.load_end()
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #37538579
-def _loaded(image: Any) -> Any:
+def _loaded(image: "Image") -> Any:
     return sys.modules["PIL.Image"].Image.load(image)
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #dbf10ca5
 @hook("PIL.ImageFile", "ImageFile.load")
-def _load(fetch: Fetch, stock: Any, image: Any) -> Any:
+def _load(fetch: Fetch, stock: Stock, image: "ImageFile") -> Any:
     if not image.tile or image.format == "WEBP" or image.fp is None:
         return NotImplemented
     data = _file_to_decode(fetch, image)
@@ -256,7 +257,7 @@ def _load(fetch: Fetch, stock: Any, image: Any) -> Any:
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #9c0a3848
 @hook("PIL.TiffImagePlugin", "TiffImageFile._load_libtiff")
-def _load_libtiff(fetch: Fetch, stock: Any, image: Any) -> Any:
+def _load_libtiff(fetch: Fetch, stock: Stock, image: Any) -> Any:
     data = _file_to_decode(fetch, image)
     if not (data and _give_core(fetch, image, data)):
         return NotImplemented
@@ -285,7 +286,7 @@ def _open_webp(fetch: Fetch, stock: Any, image: Any) -> None:
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #40cb1e84
 @hook("PIL.WebPImagePlugin", "WebPImageFile.load")
-def _load_webp(fetch: Fetch, stock: Any, image: Any) -> Any:
+def _load_webp(fetch: Fetch, stock: Stock, image: Any) -> Any:
     data = fetch.opened.pop(getattr(image, "_decoder", None), None)
     if data is None or _has_core(image) or not _give_core(fetch, image, data):
         return NotImplemented
@@ -299,7 +300,7 @@ def _load_webp(fetch: Fetch, stock: Any, image: Any) -> Any:
     return _loaded(image)
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #4f743ec5
-def _opened(data: bytes) -> Any:
+def _opened(data: bytes) -> "ImageFile":
     return sys.modules["PIL.Image"].open(io.BytesIO(data))
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #03bed063
@@ -308,11 +309,11 @@ def _planes_in_rgb(data: bytes, takes_truncated: bool) -> Planes:
         return _decoded(_opened(data))
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #35a8c9d9
-def _may_warn(image: Any) -> bool:
+def _may_warn(image: "Image") -> bool:
     return not image.info.keys().isdisjoint(("exif", "mp", "transparency"))
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #8363ac7d
-def _first_load(fetch: Fetch, key: bytes, data: bytes) -> Any:
+def _first_load(fetch: Fetch, key: bytes, data: bytes) -> "Image":
     opened = _opened(data)
     is_still_png = opened.format == "PNG" and data.find(b"acTL", 0, opened.tile[0][2]) < 0
     if _may_warn(opened) or not (opened.format == "JPEG" or is_still_png):
@@ -347,7 +348,7 @@ def _settings(open_image: object, door: type) -> Any:
     return importlib.import_module("PIL.ImageFile") if is_usual else None
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #19279573
-def loaded_in_rgb(fetch: Fetch, path: Any) -> Any:
+def loaded_in_rgb(fetch: Fetch, path: str | os.PathLike[str]) -> "Image":
     '`Image.open(path).convert("RGB")`, or `NotImplemented`.'
     pillow = sys.modules["PIL.Image"]
     door: type = type(getattr(pillow.Image, "im", None))
@@ -362,7 +363,8 @@ def loaded_in_rgb(fetch: Fetch, path: Any) -> Any:
             return _first_load(fetch, key, data)
         except Exception:  # Pillow's error is to name the file
             return NotImplemented
-    if (about := entry.head[-1]) is None:  # It is left to the hook on `load`
+    about = entry.head[-1]
+    if about is None:  # It is left to the hook on `load`
         fetch.hits -= 1
         return NotImplemented
     size, info = about
@@ -374,5 +376,5 @@ def loaded_in_rgb(fetch: Fetch, path: Any) -> Any:
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #bffe4738
 @hook("torchvision.datasets.folder", "pil_loader")
-def _pil_loader(fetch: Fetch, stock: Any, path: Any) -> Any:
+def _pil_loader(fetch: Fetch, stock: Stock, path: str | os.PathLike[str]) -> "Image":
     return loaded_in_rgb(fetch, path)

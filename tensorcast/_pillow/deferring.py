@@ -80,8 +80,8 @@ class _Access:
         self._opened()[place] = colour
 
 # %% ../../nbs/internals/pillow/70_deferring.ipynb #dbf6fe42
-def _lazy_load(stock: Any) -> Any:
-    def load(image: Any) -> Any:
+def _lazy_load(stock: Stock) -> Any:
+    def load(image: "Image") -> Any:
         core = getattr(image, "_im", None)
         if type(core) is Deferred and image.palette is None:
             return _Access(core, image._readonly if hasattr(image, "_readonly") else image.readonly)
@@ -100,7 +100,7 @@ def can_defer() -> bool:
 _STEADY = {"JPEG", "MPO", "PNG", "WEBP", "BMP"}  # Loading any other may change its size or mode
 
 
-def is_loaded(image: Any) -> bool:
+def is_loaded(image: "Image") -> bool:
     "A closed image is not: its core is an object that only raises."
     attributes = vars(image)
     return hasattr(type(attributes.get("_im")), "mode") and not attributes.get("tile")
@@ -109,7 +109,8 @@ def is_loaded(image: Any) -> bool:
 def waiting_pixels(image: Any, modes: tuple[str, ...] = ("RGB", "L")) -> Pixels | None:
     "Load the image as its methods do. Give its pixels if they wait, and so cannot have changed."
     if image.format is not None:
-        if not is_loaded(image) and (image.format not in _STEADY or image.fp is None):
+        can_load = image.format in _STEADY and getattr(image, "fp", None) is not None
+        if not (can_load or is_loaded(image)):
             return None
         image.load()
     core = getattr(image, "_im", None)
@@ -123,7 +124,7 @@ def waiting_pixels(image: Any, modes: tuple[str, ...] = ("RGB", "L")) -> Pixels 
     return core.pixels if core.size == image._size and core.mode == image._mode else None
 
 # %% ../../nbs/internals/pillow/70_deferring.ipynb #5f09e12c
-def pixels_of(fetch: Fetch, image: Any) -> Pixels | None:
+def pixels_of(fetch: Fetch, image: "Image") -> Pixels | None:
     "Those of an RGB or grey image as they are now."
     pixels = waiting_pixels(image)
     if pixels is not None or not (is_loaded(image) and can_defer()):
@@ -136,12 +137,13 @@ def pixels_of(fetch: Fetch, image: Any) -> Pixels | None:
     return None
 
 # %% ../../nbs/internals/pillow/70_deferring.ipynb #def9a9ad
-def waiting_twin(image: Any) -> "Image | None":
+def waiting_twin(image: "Image") -> "Image | None":
     "A copy of a deferred image, with its class and attributes. `None` for anything else."
     fetch = running.get()
     if fetch is None or not is_image(image) or getattr(image, "is_animated", False):
         return None
-    if not (pixels := waiting_pixels(image)):
+    pixels = waiting_pixels(image)
+    if not pixels:
         return None
     twin = object.__new__(type(image))
     vars(twin).update(vars(image), _im=Deferred(pixels), info=image.info.copy(), _exif=None)

@@ -94,7 +94,7 @@ def _new(fetch: Fetch, stock: Stock, mode: object, size: Any, color: object = 0)
 # %% ../../nbs/internals/pillow/72_geometry.ipynb #b3165bf2
 @hook("PIL.Image", "Image.paste")
 def _paste(
-    fetch: Fetch, stock: Stock, image: "Image", im: Any, box: Any = None, mask: object = None
+    fetch: Fetch, stock: Stock, image: "Image", im: "Image", box: Any = None, mask: object = None
 ) -> None:
     if mask is not None or not (is_image(im) and are_whole(box, 2) and are_moderate(box, 1 << 20)):
         return NotImplemented
@@ -199,7 +199,8 @@ class _KeptResizing(Computed):
 
     def _remembered(self) -> Planes | None:
         fetch = self.fetch
-        if entry := fetch.recall(self.key):
+        entry = fetch.recall(self.key)
+        if entry:
             planes = array_in(entry)
         else:
             is_sure = len(fetch.resizes) == fetch.resizes.maxlen or not self.origin.is_stored

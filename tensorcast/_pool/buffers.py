@@ -10,7 +10,7 @@ import ctypes
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from multiprocessing import reduction
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from .._base.torch_private import shared_storage
+from .._base.types import Reduced
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/pool/46_buffers.ipynb #54ee7fe4
@@ -39,7 +40,8 @@ def sharing() -> Iterator[None]:
 
 # %% ../../nbs/internals/pool/46_buffers.ipynb #9c632d05
 def _mapped(descriptor: int) -> torch.UntypedStorage:
-    file, nbytes = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size
+    file = f"/proc/self/fd/{descriptor}"
+    nbytes = os.fstat(descriptor).st_size
     return cast(torch.UntypedStorage, torch.UntypedStorage.from_file(file, True, nbytes))
 
 # %% ../../nbs/internals/pool/46_buffers.ipynb #94564b6d
@@ -59,7 +61,7 @@ class _AnonymousFile:
         weakref.finalize(self, os.close, self.descriptor)
         os.posix_fallocate(self.descriptor, 0, nbytes)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return _received, (reduction.DupFd(self.descriptor),)
 
 # %% ../../nbs/internals/pool/46_buffers.ipynb #8f85ec72
@@ -94,7 +96,12 @@ def _window_class(length: int) -> Any:
 
 # %% ../../nbs/internals/pool/46_buffers.ipynb #60b5a2fb
 def tensor_on(
-    window: Any, nbytes: int, dtype: torch.dtype, shape: Any, strides: Any, start: int = 0
+    window: object,
+    nbytes: int,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    start: int = 0,
 ) -> Tensor:
     "A tensor whose storage is `nbytes` of `window`. Without strides it is contiguous."
     flat = torch.frombuffer(window, dtype=dtype, count=nbytes // dtype.itemsize, offset=start)
@@ -112,11 +119,13 @@ class Buffer:
     "One piece of shared memory, as one process sees it."
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage, self.state = storage, ctypes.c_uint8.from_address(storage.data_ptr())
-        self.address, self.capacity = storage.data_ptr() + HEADER, storage.nbytes() - HEADER
+        self.storage = storage
+        self.state = ctypes.c_uint8.from_address(storage.data_ptr())
+        self.address = storage.data_ptr() + HEADER
+        self.capacity = storage.nbytes() - HEADER
         self.bytes = memoryview(self.window()).cast("B")
 
-    def window(self, holding: Any = None) -> Any:
+    def window(self, holding: object = None) -> Any:
         "A new window, which keeps the memory and `holding` alive."
         window = _window_class(self.capacity).from_address(self.address)
         window.owner = self.storage, holding
@@ -129,7 +138,8 @@ class Lease:
     forks = 0  # So far in this process
 
     def __init__(self, buffer: Buffer) -> None:
-        self.buffer, self.forks = buffer, Lease.forks
+        self.buffer = buffer
+        self.forks = Lease.forks
         buffer.state.value = LEASED
 
     def __del__(self) -> None:

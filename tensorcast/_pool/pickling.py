@@ -14,11 +14,14 @@ import sys
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
 from operator import methodcaller
+from types import NotImplementedType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._base.memory import bytes_at
+from .._base.types import Reduced
 from .._batch.objects import set_attributes
 from .._batch.subclasses import alias, has_extras, is_dense, metadata_of, on_data
 from .buffers import Lease, tensor_on
@@ -38,11 +41,11 @@ def _without_base(data: Tensor) -> Tensor:
     return data.clone() if is_view else data
 
 # %% ../../nbs/internals/pool/48_pickling.ipynb #aeb899b4
-def _tensor(*field: Any) -> Any:
+def _tensor(*field: object) -> Any:
     "Names `_Fields.tensor` in a pickle."
 
 # %% ../../nbs/internals/pool/48_pickling.ipynb #4d10243f
-def _array(*field: Any) -> Any:
+def _array(*field: object) -> Any:
     "Names `_Fields.array` in a pickle."
 
 # %% ../../nbs/internals/pool/48_pickling.ipynb #b43cfa9b
@@ -54,7 +57,8 @@ class Writer(ForkingPickler):
 
     def __init__(self, file: io.BytesIO, pool: Pool) -> None:
         super().__init__(file)
-        self.pool, self.ndarray = pool, getattr(sys.modules.get("numpy"), "ndarray", None)
+        self.pool = pool
+        self.ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
         self.buffers: list[PooledBuffer] = []
         self.block = bytearray()
 
@@ -64,9 +68,9 @@ class Writer(ForkingPickler):
             self.buffers.append(self.pool.lent.pop(address)[0])
         elif nbytes >= LARGE and len(self.buffers) < 64:
             self.buffers.append(self.pool.take(nbytes))
-            ctypes.memmove(self.buffers[-1].address, address, nbytes)
+            self.buffers[-1].bytes[:nbytes] = bytes_at(address, nbytes)
         else:  # Copied now: pickling a later field may move these bytes, and free them
-            self.block += ctypes.string_at(address, nbytes)
+            self.block += bytes_at(address, nbytes)
             return -1, len(self.block) - nbytes
         return len(self.buffers) - 1, 0
 
@@ -83,7 +87,8 @@ class Writer(ForkingPickler):
         if cls is self.ndarray and obj.nbytes and obj.dtype.isnative and not obj.dtype.hasobject:
             data = obj if obj.flags.forc else obj.copy()
             where = self.put(data.ctypes.data, data.nbytes)
-            return _array, (*where, data.nbytes, data.dtype, data.shape, "CF"[data.flags.fnc])
+            order = "F" if data.flags.fnc else "C"
+            return _array, (*where, data.nbytes, data.dtype, data.shape, order)
         if cls is torch.UntypedStorage and obj.device.type == "cpu" and not obj.is_shared():
             # torch would move its bytes, from under the arrays that the dataset has on them.
             data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(obj)
@@ -98,14 +103,15 @@ class Writer(ForkingPickler):
             return on_data(_without_base, obj).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return alias, (alias(obj, Tensor), cls), metadata_of(obj), None, None, set_attributes
 
-    def reduce_data(self, data: Tensor) -> Any:
+    def reduce_data(self, data: Tensor) -> Reduced | NotImplementedType:
         if data.requires_grad or not is_dense(data):
             return NotImplemented
         span = span_of(data)
         if span > data.nbytes or data.is_conj() or data.is_neg():
             strides = torch.empty_like(data, device="meta").stride()
             dense = self.pool.empty(data.shape, data.dtype).as_strided_(data.shape, strides)
-            data, span = dense.copy_(data), data.nbytes
+            data = dense.copy_(data)
+            span = data.nbytes
         elif span >= LARGE and data.is_shared() and data.untyped_storage().nbytes() <= 2 * span:
             return NotImplemented
         where = self.put(data.data_ptr(), span)
@@ -128,7 +134,8 @@ class _Fields(NamedTuple):
             room = bytearray(nbytes + 63)
             start = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % 64
         else:
-            room, start = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), 0
+            room = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+            start = 0
         room[start : start + nbytes] = lease.buffer.bytes[offset : offset + nbytes]
         return room, start
 
@@ -139,7 +146,13 @@ class _Fields(NamedTuple):
         return tensor_on(room, nbytes, dtype, form[0], form[1], start)
 
     def array(
-        self, index: int, offset: int, nbytes: int, dtype: Any, shape: Any, order: str
+        self,
+        index: int,
+        offset: int,
+        nbytes: int,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        order: str,
     ) -> Any:
         return sys.modules["numpy"].ndarray(
             shape, dtype, *self.memory(index, offset, nbytes), order=order

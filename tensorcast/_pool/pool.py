@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.memory import round_up
 from .._base.torch_private import stack_first_with
 from .._batch.subclasses import is_decorated, is_dense
 from .buffers import FREE, RETIRED, SENT, Buffer, new_memory, tensor_on
@@ -36,7 +37,7 @@ class PooledBuffer(Buffer):
 
     def __init__(self, number: int, nbytes: int) -> None:
         step = max(4096, 1 << max(0, nbytes.bit_length() - 4))
-        storage, self.unsent = new_memory(-(-nbytes // step) * step)
+        storage, self.unsent = new_memory(round_up(nbytes, step))
         super().__init__(storage)
         self.number = number  # By which both processes name it
 
@@ -44,7 +45,8 @@ class PooledBuffer(Buffer):
         return self.state.value == FREE and not (self.own_window and self.own_window() is not None)
 
 # %% ../../nbs/internals/pool/47_pool.ipynb #9478b258
-PATIENCE, TICK = 6.0, 1.0
+PATIENCE = 6.0
+TICK = 1.0
 
 
 def release_regularly(owner: Any) -> None:
@@ -55,7 +57,8 @@ def release_regularly(owner: Any) -> None:
 
     def run() -> None:
         while not lives.acquire(timeout=TICK):
-            if (found := reference()) is not None:
+            found = reference()
+            if found is not None:
                 found.release_unused()
             del found
 
@@ -73,17 +76,21 @@ class Pool:
     waiting = False  # Whether a batch has waited for the consumer in this pause
 
     def __init__(self) -> None:
-        self.id, self.lock = uuid.uuid4().int, threading.Lock()
+        self.id = uuid.uuid4().int
+        self.lock = threading.Lock()
         self.buffers: dict[int, PooledBuffer] = {}
         self.idle: list[PooledBuffer] = []  # By capacity
         self.lent: dict[int, tuple[PooledBuffer, int]] = {}  # Under this batch's tensors
         self.made = self.batches = self.batch_bytes = self.largest_batch = 0
-        self.since, self.pauses = time.monotonic(), [0.0, 0.0]  # The longest, by `waiting`
+        self.since = time.monotonic()
+        self.pauses = [0.0, 0.0]  # The longest, by `waiting`
 
     def begin(self, epoch: object = None) -> None:
-        pause, self.since = time.monotonic() - self.since, time.monotonic()
+        pause = time.monotonic() - self.since
+        self.since = time.monotonic()
         if epoch is not self.epoch:
-            self.epoch, self.pauses = epoch, [0.0, 0.0]
+            self.epoch = epoch
+            self.pauses = [0.0, 0.0]
         elif pause > self.pauses[self.waiting]:
             self.pauses[self.waiting] = pause
         self.batches += 1
@@ -106,7 +113,9 @@ class Pool:
             buffers = list(self.buffers.values())
             self.waiting = any(buffer.state.value == SENT for buffer in buffers)
             if time.monotonic() - self.since > max(PATIENCE, 1.5 * self.pauses[self.waiting]):
-                self.idle, self.lent, self.last_samples = [], {}, None
+                self.idle = []
+                self.lent = {}
+                self.last_samples = None
                 for buffer in buffers:
                     if buffer.is_idle() or buffer.state.value == RETIRED:
                         self.drop(buffer)
@@ -123,9 +132,11 @@ class Pool:
         "A buffer for `nbytes`."
         self.batch_bytes += nbytes
         self.largest_batch = max(self.largest_batch, self.batch_bytes)
-        if (buffer := self.reuse(nbytes)) is None:
+        buffer = self.reuse(nbytes)
+        if buffer is None:
             while sum(map(_CAPACITY, self.idle)) > 2 * self.largest_batch:
-                self.idle.remove(oldest := min(self.idle, key=attrgetter("used")))
+                oldest = min(self.idle, key=attrgetter("used"))
+                self.idle.remove(oldest)
                 self.drop(oldest)
             buffer = self.buffers[self.made] = PooledBuffer(self.made, nbytes)
             self.made += 1
@@ -148,21 +159,28 @@ class Pool:
             return torch.empty(shape, dtype=dtype, device="cpu")
         buffer = self.take(nbytes)
         window = buffer.window()
-        buffer.own_window, self.lent[buffer.address] = weakref.ref(window), (buffer, nbytes)
+        buffer.own_window = weakref.ref(window)
+        self.lent[buffer.address] = (buffer, nbytes)
         return tensor_on(window, nbytes, dtype, shape, None)
 
     def send(self, buffers: Iterable[PooledBuffer]) -> None:
         for buffer in buffers:
-            buffer.state.value, buffer.unsent = SENT, None
-        self.lent, self.since = {}, time.monotonic()
+            buffer.state.value = SENT
+            buffer.unsent = None
+        self.lent = {}
+        self.since = time.monotonic()
 
     def close(self) -> None:
-        self.buffers, self.idle, self.lent, self.last_samples = {}, [], {}, None
+        self.buffers = {}
+        self.idle = []
+        self.lent = {}
+        self.last_samples = None
 
 # %% ../../nbs/internals/pool/47_pool.ipynb #c2e34773
 def _stack(tensors: Sequence[Tensor]) -> Tensor | None:
     "`None` leaves the tensors to torch."
-    first, pool = tensors[0], active_pool.get()
+    first = tensors[0]
+    pool = active_pool.get()
     if pool is None or not (type(first) is Tensor or is_decorated(first)) or not is_dense(first):
         return None
     if pool.rows and (block := pool.rows.stacked(tensors)) is not None:

@@ -75,15 +75,16 @@ class Rows:
         self.slot = 0
 
     def next_row(self, shape: tuple[int, ...]) -> NDArray[np.float32] | None:
-        slot, item = (
-            (self.slot, self.item) if self.are_items_apart else divmod(self.slot, self.count)
-        )
+        if self.are_items_apart:
+            slot = self.slot
+            item = self.item
+        else:
+            slot, item = divmod(self.slot, self.count)
         self.slot += 1
         block = self.blocks.get(slot)
         if block is None:
-            is_aligned = (
-                math.prod(shape) % 16 == 0
-            )  # As torch's memory is. A product's bits depend on that
+            # torch's memory is aligned, and a product's bits depend on that.
+            is_aligned = math.prod(shape) % 16 == 0
             if slot in self.wasted or slot >= 16 or not is_aligned:
                 return None
             self.wasted.add(slot)  # Until it has become a batch

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 from torch.utils.data import default_collate, default_convert
 
 from .._base.torch_private import collating_for, worker_error
+from .._base.types import Batch, Reduced
 from .._batch.kinds import BUILT_IN, SCALARS
 from .._batch.objects import Kind
 from .buffers import LEASED, RETIRED, Buffer, Lease, sharing
@@ -30,7 +31,7 @@ from .._samples.stacking import active_pool
 from ..errors import TensorcastError
 
 # %% ../../nbs/internals/pool/49_sending.ipynb #7aa79096
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise TensorcastError(
         "PooledCollate must be the outermost collate function, since its result becomes a batch "
         "only in the main process. Write `PooledCollate(f)`, where `f` does all the work."
@@ -46,7 +47,7 @@ class Parcel:
     def __init__(self, *message: Any) -> None:
         object.__setattr__(self, "_message", message)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return _open, self._message
 
     __class__ = property(_refuse)
@@ -54,11 +55,16 @@ class Parcel:
     __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = __or__ = _refuse
     __torch_function__ = staticmethod(_refuse)
 
+# %% ../../nbs/internals/pool/49_sending.ipynb #0da40146
+class _Refused(Kind):
+    opens = True
+    flatten = _refuse
 
-BUILT_IN[Parcel] = type("Refused", (Kind,), {"opens": True, "flatten": _refuse})()
+
+BUILT_IN[Parcel] = _Refused()
 
 # %% ../../nbs/internals/pool/49_sending.ipynb #271e3b8a
-def seal(pool: Pool, batch: Any, most_held: int, key: int | None = None) -> Parcel:
+def seal(pool: Pool, batch: Batch, most_held: int, key: int | None = None) -> Parcel:
     file = io.BytesIO()
     writer = Writer(file, pool)
     with sharing():
@@ -74,7 +80,7 @@ def seal(pool: Pool, batch: Any, most_held: int, key: int | None = None) -> Parc
     return Parcel(pool.id, os.getpid(), key, new, [b.number for b in buffers], pickled, most_held)
 
 # %% ../../nbs/internals/pool/49_sending.ipynb #b818a2d8
-def _is_text(batch: Any, depth: int = 2) -> bool:
+def _is_text(batch: Batch, depth: int = 2) -> bool:
     cls = type(batch)
     if cls is not list and cls is not tuple and cls is not dict:
         return cls in SCALARS
@@ -95,9 +101,11 @@ class Pooling:
     _wrap: Any = None
 
     def __init__(self, collate_fn: Any, most_held: int, wrap: Any = None) -> None:
-        self.collate_fn, self._most_held = collate_fn, most_held
+        self.collate_fn = collate_fn
+        self._most_held = most_held
         if wrap is not None:
-            self._wrap, self._key = wrap, uuid.uuid4().int
+            self._wrap = wrap
+            self._key = uuid.uuid4().int
             _WRAPPING[self._key] = self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,9 +113,9 @@ class Pooling:
 
     def _only_stacks(self) -> bool:
         inner = self.collate_fn
-        return (
-            inner._only_stacks() if isinstance(inner, Pooling) else inner in (None, default_collate)
-        )
+        if isinstance(inner, Pooling):
+            return inner._only_stacks()
+        return inner in (None, default_collate)
 
     def __call__(self, samples: Any) -> Any:
         is_torchs = self.collate_fn is None or self.collate_fn is default_collate
@@ -148,7 +156,8 @@ class _Receiver:
     "The consumer's side of one pool."
 
     def __init__(self, pool: int, pid: int) -> None:
-        self.pool, self.buffers = pool, dict[int, Buffer]()
+        self.pool = pool
+        self.buffers: dict[int, Buffer] = {}
         self.places: dict[int, int] = {}  # For each leased buffer, its field's place in the batch
         self.worker: Callable[[], Any] = lambda: None
         for process in active_children():
@@ -157,7 +166,8 @@ class _Receiver:
                 release_regularly(self)
 
     def release_unused(self) -> None:
-        if (process := self.worker()) and wait([process.sentinel], 0):
+        process = self.worker()
+        if process and wait([process.sentinel], 0):
             _RECEIVERS.pop(self.pool, None)
         self.forget_retired()
 
@@ -172,8 +182,9 @@ class _Receiver:
 
     def open(self, new: bytes, numbers: list[int], pickled: Any, most_held: int) -> Any:
         self.forget_retired()
-        for number, storage in pickle.loads(new).items() if new else ():
-            self.buffers[number] = Buffer(storage)
+        if new:
+            for number, storage in pickle.loads(new).items():
+                self.buffers[number] = Buffer(storage)
         if not all(map(self.buffers.__contains__, numbers)):
             raise TensorcastError("a DataLoader worker exited unexpectedly, and its batch is lost.")
         self.places = {n: place for n, place in self.places.items() if self.is_leased(n)}
@@ -181,13 +192,13 @@ class _Receiver:
         leases = [Lease(self.buffers[number]) for number in numbers]
         if isinstance(pickled, tuple):
             index, offset, nbytes = pickled
-            pickled = ctypes.string_at(leases[index].buffer.address + offset, nbytes)
+            pickled = bytes(leases[index].buffer.bytes[offset : offset + nbytes])
         in_place = [held.count(place) < most_held for place in range(len(leases))]
         self.places.update(zip(numbers, range(len(numbers)), strict=True))
         return Reader(pickled, leases, in_place).load()
 
 # %% ../../nbs/internals/pool/49_sending.ipynb #b8234875
-def _open(pool: int, pid: int, key: int | None, *contents: Any) -> Any:
+def _open(pool: int, pid: int, key: int | None, *contents: Any) -> Batch:
     try:
         receiver = _RECEIVERS.get(pool) or _RECEIVERS.setdefault(pool, _Receiver(pool, pid))
         batch = receiver.open(*contents)

@@ -25,8 +25,10 @@ def sort_of(node: Node) -> Any:
     "The rank of a tensor or an array, or what else a node is. A 0-d tensor is a value."
     if node.kind is TENSOR or is_array(node.value):
         return node.value.ndim or "value"
+    if not node.opened:
+        return "value"
     listed = isinstance(node.value, Sequence) and not hasattr(node.value, "_fields")
-    return "value" if not node.opened else "sequence" if listed else "mapping"
+    return "sequence" if listed else "mapping"
 
 # %% ../../nbs/internals/samples/32_candidates.ipynb #1eedef31
 Size: TypeAlias = tuple[int, ...]
@@ -47,12 +49,17 @@ class Candidates:
     by_default = False  # An outermost sequence that is taken as fields, and could be samples
 
     def __init__(self, nodes: tuple[Node, ...], path: Path, root: bool, named: bool) -> None:
-        self.nodes, self.path, self.root, self.named = nodes, path, root, named
-        self.first, self.lengths = nodes[0], tuple([len(node.results) for node in nodes])
+        self.nodes = nodes
+        self.path = path
+        self.root = root
+        self.named = named
+        self.first = nodes[0]
+        self.lengths = tuple([len(node.results) for node in nodes])
 
     def holds(self, layout: Layout, size: Size | None = None) -> None:
         self.layout = layout
-        self.mode, self.sizes = ("shared", None) if size is None else ("samples", {size})
+        self.mode = "shared" if size is None else "samples"
+        self.sizes = None if size is None else {size}
 
     def entries(self) -> list[Node]:
         return [c for node in self.nodes for c in node.children() if c.value is not None]
@@ -61,7 +68,8 @@ class Candidates:
         return set(map(sort_of, self.entries()))
 
     def could_be_samples(self) -> bool:
-        sorts, entries = self.sorts(), self.entries()
+        sorts = self.sorts()
+        entries = self.entries()
         if len(sorts) > 1 or not self.root:
             return len(sorts) <= 1
         if sorts == {"mapping"}:
@@ -72,9 +80,12 @@ class Candidates:
 
     def image_sides(self) -> list[set[int]]:
         "The heights and the widths of the entries, if those could be CHW images."
-        shapes = {tuple(e.value.shape) for e in self.entries()} if self.sorts() == {3} else set()
-        fits = {shape[0] for shape in shapes} <= ({1, 3, 4} if len(shapes) > 1 else {3})
-        return [*map(set, zip(*shapes, strict=True))][1:] if fits else []
+        if self.sorts() != {3}:
+            return []
+        shapes = {tuple(entry.value.shape) for entry in self.entries()}
+        channels, heights, widths = map(set, zip(*shapes, strict=True))
+        usual_channels = {1, 3, 4} if len(shapes) > 1 else {3}
+        return [heights, widths] if channels <= usual_channels else []
 
 # %% ../../nbs/internals/samples/32_candidates.ipynb #f747b184
 def is_indivisible(node: Node) -> bool:
@@ -121,13 +132,16 @@ def _disagreement(pair: list[Candidates], own_remedy: str | None) -> Exception:
 # %% ../../nbs/internals/samples/32_candidates.ipynb #756e7009
 def _fit_leaf(here: Candidates, dim: int) -> str | None:
     "Give anything but an ordinary container its layout, or return why it has none."
-    values, first = [node.value for node in here.nodes], here.first
-    cls, kind = type(first.value), first.kind
+    values = [node.value for node in here.nodes]
+    first = here.first
+    cls = type(first.value)
+    kind = first.kind
     if any(n.kind is not kind or (n.opened and type(n.value) is not cls) for n in here.nodes):
         types = ", ".join(dict.fromkeys(type(value).__name__ for value in values))
         return f"the parts have different types here: {types}."
     if kind is TENSOR or is_array(first.value):
-        if not any(ranks := [value.ndim for value in values]):
+        ranks = [value.ndim for value in values]
+        if not any(ranks):
             here.holds(SHARED)
         elif min(ranks) <= max(dim, -dim - 1):
             return f"this has {min(ranks)} dimensions, so no dim {dim}."
@@ -141,7 +155,8 @@ def _fit_leaf(here: Candidates, dim: int) -> str | None:
             return f"a {cls.__name__} is cut along dim 0 only."
         here.holds(OWN, size)
     elif kind.leaf is Leaf.CACHE:  # An empty one fits any size
-        here.layout, here.mode = OWN, "samples"
+        here.layout = OWN
+        here.mode = "samples"
     elif is_indivisible(first):
         return f"a {cls.__name__} cannot be cut into samples."
     elif first.value is None or (first.opened and not any(here.lengths)):
@@ -196,8 +211,11 @@ class CandidateFinder:
         guide: Candidates | None = None,
         arguments: Sequence[Path] = (),  # Tuples of a call's arguments, which are fields
     ) -> None:
-        self.batches, self.size, self.arguments = batches, size, arguments
-        self.patterns, self.done = patterns, dict[Any, Candidates]()
+        self.batches = batches
+        self.size = size
+        self.arguments = arguments
+        self.patterns = patterns
+        self.done: dict[Any, Candidates] = {}
         patterns.check(batches[0])
         said = Said(patterns.place_of(batches[0]), dim, guide=guide)
         self.top = self.visit(tuple(map(outline, batches)), (), said, True)
@@ -205,7 +223,8 @@ class CandidateFinder:
     def visit(self, nodes: tuple[Node, ...], path: Path, said: Said, root: bool) -> Candidates:
         names: Any = () if said.place is None else {match.argument for match in said.place.matches}
         if names:
-            if len(modes := sorted(names - {"dims", "counts"})) > 1:
+            modes = sorted(names - {"dims", "counts"})
+            if len(modes) > 1:
                 raise refusal(path, f"both `{modes[0]}` and `{modes[1]}` match this. Narrow one.")
             said = said._replace(
                 mode=modes[0].removeprefix(self.prefix) if modes else said.mode,
@@ -214,7 +233,8 @@ class CandidateFinder:
             )
         if path in self.arguments:
             said = said._replace(mode="fields")
-        if (key := (nodes, said)) not in self.done:
+        key = (nodes, said)
+        if key not in self.done:
             here = self.done[key] = Candidates(nodes, path, root, said.mode is not None)
             self.fit(here, said)
             here.described |= "dims" in names or "counts" in names
@@ -225,8 +245,12 @@ class CandidateFinder:
         return f"`{name}={anchored(path)}`" if name in self.patterns.given else ""
 
     def reject(self, here: Candidates, cause: str, mode: Mode, condition: str) -> None:
-        remedy, here.mode, here.sizes = self.remedy(here.path, mode), None, set()
-        here.conflict = refusal(here.path, cause + (remedy and f" If {condition}, pass {remedy}."))
+        remedy = self.remedy(here.path, mode)
+        here.mode = None
+        here.sizes = set()
+        if remedy:
+            cause += f" If {condition}, pass {remedy}."
+        here.conflict = refusal(here.path, cause)
 
     def fit(self, here: Candidates, said: Said) -> None:
         first = here.first
@@ -245,7 +269,8 @@ class CandidateFinder:
             here.sizes = self.fit_fields(here, said)
 
     def fit_fields(self, here: Candidates, said: Said) -> set[Size] | None:
-        keys, guide = list(here.first.keys), said.guide
+        keys = list(here.first.keys)
+        guide = said.guide
         rows: list[Any] = [aligned(node, keys) for node in here.nodes]
         guides: Any = [None] * len(guide.first.keys if guide else keys)
         if guide:
@@ -272,14 +297,17 @@ class CandidateFinder:
         here.layers = said.layers and type(here.first.value) is tuple
         as_fields = here.as_fields = self.fit_fields(here, said._replace(mode=None))
         if asked or here.described or not here.could_be_samples():
-            here.mode, here.sizes = "fields", as_fields
+            here.mode = "fields"
+            here.sizes = as_fields
         elif as_fields is None and self.rowless_are_samples(here):
             here.holds(ENTRIES, here.lengths)
         elif here.root and as_fields and self.root_is_fields(here, said.dim):
-            here.mode, here.sizes = "fields", as_fields
+            here.mode = "fields"
+            here.sizes = as_fields
             here.by_default = self.size in (None, here.lengths)
         else:
-            here.mode, here.sizes = None, {*(as_fields or ()), here.lengths}
+            here.mode = None
+            here.sizes = {*(as_fields or ()), here.lengths}
 
     def rowless_are_samples(self, here: Candidates) -> bool:
         return True

@@ -6,26 +6,28 @@
 __all__ = ['own_rule', 'Cutter', 'Picker']
 
 # %% ../../nbs/internals/samples/36_cutting.ipynb #62602daa
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
 
+from .._base.types import Batch
 from .._batch.kinds import kind_of
 from .._batch.libraries import as_sample
 from .._batch.objects import INLINE, SEQUENCE, Kind
 from .._batch.subclasses import alias, has_extras
 from .._batch.walk import extend
+from .._metadata.carrying import with_own_metadata
 from .layouts import ENTRIES, Entries, Fields, Own, Rows
-from .metadata import with_own_metadata
 from .rows import cut_rows, pick_rows, slices_of
 from ..errors import TensorcastError, locate
 
 # %% ../../nbs/internals/samples/36_cutting.ipynb #e01dbc97
-def own_rule(kind: Kind, name: str, value: Any) -> Any:
+def own_rule(kind: Kind, name: str, value: Batch) -> Callable[..., Any]:
     "The function `name` of a container that knows its samples."
-    if (function := getattr(kind, name)) is None:
+    function: Callable[..., Any] | None = getattr(kind, name)
+    if function is None:
         cls = type(value).__name__
         raise TensorcastError(f"{cls} was registered without `{name}`. Register it with one.")
     return function
@@ -34,17 +36,22 @@ def own_rule(kind: Kind, name: str, value: Any) -> Any:
 class Cutter:
     "Cuts one batch into consecutive shards of these `sizes`."
 
-    def __init__(self, batch: Any, sizes: Sequence[Any]) -> None:
-        self.batch, self.sizes, self.done = batch, sizes, {}  # type: ignore[var-annotated]
+    def __init__(self, batch: Batch, sizes: Sequence[Any]) -> None:
+        self.batch = batch
+        self.sizes = sizes
+        self.done: dict[object, tuple[Sequence[Any], Any]] = {}
 
-    def parts(self, layout: Any, value: Any) -> Sequence[Any]:
+    def parts(self, layout: Any, value: Batch) -> Sequence[Any]:
         "The part of `value` for each shard."
         if value is None or not layout.has_samples:
             return [value] * len(self.sizes)
         cls = type(layout)
-        key = id(value), layout.dim if cls is Rows else id(layout) if cls is Fields else layout
+        if cls is Rows:
+            key = id(value), layout.dim
+        else:
+            key = id(value), id(layout) if cls is Fields else layout
         if key in self.done:
-            return self.done[key][0]  # type: ignore[no-any-return]
+            return self.done[key][0]
         if cls is Rows:
             parts = self.rows(value, layout.dim)
         elif cls is Fields:
@@ -59,7 +66,7 @@ class Cutter:
         self.done[key] = parts, value  # Kept alive, so that no temporary's id is reused
         return parts
 
-    def fields(self, layout: Fields, value: Any) -> Sequence[Any]:
+    def fields(self, layout: Fields, value: Batch) -> Sequence[Any]:
         kind, keys, values, layouts = layout.open(value)
         columns: list[Sequence[Any]] = []
         try:
@@ -75,16 +82,16 @@ class Cutter:
             return list(rows if type(value) is tuple else map(list, rows))
         return [kind.rebuild(value, list(children)) for children in rows]
 
-    def rows(self, value: Any, dim: int) -> Sequence[Any]:
+    def rows(self, value: Batch, dim: int) -> Sequence[Any]:
         if not (isinstance(value, Tensor) and has_extras(value)):
             return cut_rows(value, self.sizes, dim)
         parts = cut_rows(alias(value, Tensor), self.sizes, dim)
         return with_own_metadata(parts, value, slices_of(self.sizes), dim)
 
-    def entries(self, value: Any) -> Sequence[Any]:
+    def entries(self, value: Batch) -> Sequence[Any]:
         return [value[rows] for rows in slices_of(self.sizes)]
 
-    def own(self, kind: Kind, value: Any) -> Sequence[Any]:
+    def own(self, kind: Kind, value: Batch) -> Sequence[Any]:
         if kind.separate is None or kind.gather is None:
             return [own_rule(kind, "select", value)(value, rows) for rows in slices_of(self.sizes)]
         return [kind.gather(samples, value) for samples in self.entries(kind.separate(value))]
@@ -95,14 +102,15 @@ class Cutter:
 
 # %% ../../nbs/internals/samples/36_cutting.ipynb #dbec62b1
 class Picker(Cutter):
-    def fields(self, layout: Fields, value: Any) -> Sequence[Any]:
+    def fields(self, layout: Fields, value: Batch) -> Sequence[Any]:
         if type(self.sizes[0]) is int and layout.children.get(INLINE) == ENTRIES:
             _, keys, values, _ = layout.open(value)  # The sample is an entry of this sequence
             return self.entries(dict(zip(keys, values, strict=True))[INLINE])
         return [*map(as_sample, super().fields(layout, value))]
 
-    def rows(self, value: Any, dim: int) -> Sequence[Any]:
-        index, extras = self.sizes[0], isinstance(value, Tensor) and has_extras(value)
+    def rows(self, value: Batch, dim: int) -> Sequence[Any]:
+        index = self.sizes[0]
+        extras = isinstance(value, Tensor) and has_extras(value)
         data = alias(value, Tensor) if extras else value
         if type(index) is not int:
             part = pick_rows(data, index, dim)
@@ -112,12 +120,13 @@ class Picker(Cutter):
             part = data.take(index, dim)
         return with_own_metadata([part], value, [index], dim) if extras else [part]
 
-    def entries(self, value: Any) -> Sequence[Any]:
+    def entries(self, value: Batch) -> Sequence[Any]:
         (index,) = self.sizes
         return [value[index] if type(index) is int else type(value)(value[i] for i in index)]
 
-    def own(self, kind: Kind, value: Any) -> Sequence[Any]:
-        index, name = self.sizes[0], type(value).__name__
+    def own(self, kind: Kind, value: Batch) -> Sequence[Any]:
+        index = self.sizes[0]
+        name = type(value).__name__
         if kind.pick is not None:
             return [kind.pick(value, index)]
         if index == []:
@@ -125,11 +134,13 @@ class Picker(Cutter):
         if kind.separate is not None and kind.gather is not None:
             (chosen,) = self.entries(kind.separate(value))
             return [chosen.clone() if type(index) is int else kind.gather(chosen, value)]
-        select, chosen = own_rule(kind, "select", value), [index] if type(index) is int else index
+        select = own_rule(kind, "select", value)
+        chosen = [index] if type(index) is int else index
         singles = [select(value, slice(i, i + 1)) for i in chosen]
         return singles if len(singles) == 1 else [own_rule(kind, "join", value)(singles)]
 
     def flat(self, counts: list[int]) -> Sequence[Any]:
-        (index,), starts = self.sizes, [0, *accumulate(counts)]
+        (index,) = self.sizes
+        starts = [0, *accumulate(counts)]
         chosen = [index] if type(index) is int else index
         return [[row for each in chosen for row in range(starts[each], starts[each + 1])]]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._base.types import Reduced
 from .._batch.objects import SEQUENCE, TENSOR
 from .._batch.outline import Node, outline
 from .._batch.walk import Path
@@ -76,7 +77,9 @@ def _undecided(here: Candidates, seen: set[Candidates]) -> list[Candidates]:
     if here in seen or here.mode not in (None, "fields"):
         return []
     seen.add(here)
-    return [each for c in here.children for each in _undecided(c, seen)] if here.mode else [here]
+    if here.mode is None:
+        return [here]
+    return [each for child in here.children for each in _undecided(child, seen)]
 
 # %% ../../nbs/internals/samples/33_guessing.ipynb #f21342b3
 class Guesser(candidates.CandidateFinder):
@@ -85,13 +88,15 @@ class Guesser(candidates.CandidateFinder):
     ask = candidates.ASK_COLLATE  # The remedy that always works
 
     def guess(self) -> Guess:
-        self.doubts, self.layouts = list[Doubt](), dict[Candidates, Layout]()
+        self.doubts: list[Doubt] = []
+        self.layouts: dict[Candidates, Layout] = {}
         size = self.choose_size() if self.size is None else self.check_size(self.size)
         return Guess(self.settle(self.top, size or (), False), size, self.doubts)
 
     def question(self, here: Candidates) -> str:
         each = show_size(*here.as_fields or ()) or "any number of"
-        samples, fields = self.remedy(here.path, "samples"), self.remedy(here.path, "fields")
+        samples = self.remedy(here.path, "samples")
+        fields = self.remedy(here.path, "fields")
         naming = f"{samples} or {fields} to say which, or " if samples else ""
         return (
             f"this sequence could be {show_size(here.lengths)} samples, or fields of {each} "
@@ -113,23 +118,24 @@ class Guesser(candidates.CandidateFinder):
 
     def choose_size(self) -> Size | None:
         sizes = self.top.sizes
-        if sizes is None or len(sizes) < 2:
-            return None if sizes is None else self.check_size(next(iter(sizes), ()))
+        if sizes is None:
+            return None
+        if len(sizes) < 2:
+            return self.check_size(next(iter(sizes), ()))
         undecided = [each for each in _undecided(self.top, set()) if len(each.sizes or ()) > 1]
         inner = [each for each in undecided if not each.root and each.lengths in sizes]
         targets = [each for each in inner if _are_detections(each)]
         if len({each.lengths for each in targets}) != 1:
             raise refusal(undecided[0].path, self.question(undecided[0]))
-        self.doubt(targets[0], True, True)
+        self.doubt(targets[0], about_size=True, stated=True)
         return targets[0].lengths
 
     def choose_mode(self, here: Candidates, size: Size, by_detections: bool) -> Mode:
         if here.lengths != size:
             return "fields"
         if here.as_fields is None or size in here.as_fields:
-            self.doubt(
-                here, False, _are_detections(here) or (by_detections and bool(here.image_sides()))
-            )
+            is_stated = _are_detections(here) or (by_detections and bool(here.image_sides()))
+            self.doubt(here, about_size=False, stated=is_stated)
         return "samples"
 
     def settle(self, here: Candidates, size: Size, by_detections: bool) -> Layout:
@@ -138,11 +144,13 @@ class Guesser(candidates.CandidateFinder):
                 by_layer = here.layers and size in (here.as_fields or ())
                 here.mode = "fields" if by_layer else self.choose_mode(here, size, by_detections)
             if here.mode is None or (here.mode == "fields" and not here.children):
-                raise copy(here.conflict) or AssertionError
+                assert here.conflict is not None
+                raise copy(here.conflict)
             fields = here.mode == "fields"
-            layout = (
-                self.settle_fields(here, size, by_detections) if fields else self.leaf(here, size)
-            )
+            if fields:
+                layout = self.settle_fields(here, size, by_detections)
+            else:
+                layout = self.leaf(here, size)
             self.layouts[here] = layout
         return self.layouts[here]
 
@@ -151,7 +159,8 @@ class Guesser(candidates.CandidateFinder):
             sides = here.image_sides() if here.children[0].layout == Rows(0, 3) else []
             if sides and type(here.first.value) is tuple and sides[0].isdisjoint(sides[1]):
                 sides = sides if min(sides[0] | sides[1]) >= 16 else []  # Too narrow for images
-            self.doubt(here, here.lengths != size, max(here.lengths) <= 3 and not sides)
+            is_stated = max(here.lengths) <= 3 and not sides
+            self.doubt(here, about_size=here.lengths != size, stated=is_stated)
         for child in here.children:
             # A subclass of `list`, or a wrapper, holds its sequence as a child with the same path.
             for each in (child, *(c for c in child.children if c.path == child.path)):
@@ -163,7 +172,8 @@ class Guesser(candidates.CandidateFinder):
         return Fields(zip(here.first.keys, children, strict=True))
 
     def leaf(self, here: Candidates, size: Size) -> Layout:
-        layout, given = here.layout or ENTRIES, self.patterns.values.get("dims")
+        layout = here.layout or ENTRIES
+        given = self.patterns.values.get("dims")
         by_rows = here.first.kind is TENSOR and isinstance(layout, Rows) and not layout.dim
         if by_rows and not given and _looks_time_major(here.first.value):
             dims = f"`BatchSpec.from_batch(batch, dims={{{anchored(here.path)}: ...}})`"
@@ -191,15 +201,16 @@ class Memory:
     def __init__(self) -> None:
         self.layouts: dict[Any, Layout] = {}
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return Memory, ()
 
     def recall(
-        self, parts: list[Any], size: Size | None, guess: Callable[[], Guess], *keys: Any
+        self, parts: list[Any], size: Size | None, guess: Callable[[], Guess], *keys: object
     ) -> Guess:
         "A remembered layout for `parts` of this `size`, or else what `guess` returns."
         key = _structure(outline(parts[0]), {}), *keys
-        if (layout := self.layouts.get(key)) is not None:
+        layout = self.layouts.get(key)
+        if layout is not None:
             with suppress(TensorcastError):
                 counts: Any = tuple(layout.size_of(part) for part in parts)
                 if size in (None, counts) or not any(counts):

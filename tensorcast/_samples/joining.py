@@ -12,29 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.types import Array, Batch
 from .._batch.globs import Place
 from .._batch.kinds import kind_of
 from .._batch.libraries import Indexed, KVCache
-from .._batch.outline import outline, reordered
+from .._batch.outline import equal, outline, reordered
 from .._batch.patterns import NO_FILL, Fill, Patterns
 from .._batch.subclasses import strip
 from .._batch.walk import extend
+from .._metadata.carrying import refuse_untracked_padding, with_joined_metadata
 from .cutting import own_rule
 from .layouts import OWN, Entries, Fields, Flat, Layout, Rows
 from .masks import check_padding, fill_for
-from .metadata import refuse_untracked_padding, with_joined_metadata
-from .rows import equal, join_rows
+from .rows import join_rows
 from ..errors import TensorcastError, call_at
 
 # %% ../../nbs/internals/samples/37_joining.ipynb #ffb25188
 class Joiner:
     def __init__(self, pad: Patterns | None = None) -> None:
-        self.pad, self.done = pad or Patterns(), dict[Any, Any]()
+        self.pad = pad or Patterns()
+        self.done: dict[Any, Any] = {}
 
-    def join(self, layout: Layout, parts: list[Any], fill: Fill = NO_FILL) -> Any:
+    def join(self, layout: Layout, parts: list[Any], fill: Fill = NO_FILL) -> Batch:
         return self.visit(layout, parts, self.pad.place_of(parts[0]), fill)
 
-    def visit(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Any:
+    def visit(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Batch:
         fill = fill.at(place, self.pad)
         layout = layout.inner if isinstance(layout, Flat) else layout
         key = (id(layout), place) if isinstance(layout, Fields) else layout, fill, *map(id, values)
@@ -42,8 +44,9 @@ class Joiner:
             self.done[key] = self.combine(layout, values, place, fill), values
         return self.done[key][0]
 
-    def combine(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Any:
-        first, missing = values[0], [value is None for value in values]
+    def combine(self, layout: Layout, values: list[Any], place: Place | None, fill: Fill) -> Batch:
+        first = values[0]
+        missing = [value is None for value in values]
         if all(missing):
             return None
         if not (layout.has_samples or isinstance(layout, Fields)):
@@ -61,7 +64,7 @@ class Joiner:
             return self.fields(layout, values, place, fill)
         return self.own(values, place, fill)
 
-    def own(self, values: list[Any], place: Place | None, fill: Fill) -> Any:
+    def own(self, values: list[Any], place: Place | None, fill: Fill) -> Batch:
         kind = kind_of(type(values[0]))
         if isinstance(kind, KVCache):  # Only keys and values stay valid when they are padded
             fills = {"keys": fill, "values": fill}
@@ -75,14 +78,15 @@ class Joiner:
             return kind.gather([each for x in values for each in kind.separate(x)], values[0])
         return own_rule(kind, "join", values[0])(values)
 
-    def rows(self, values: list[Any], dim: int, fill: Fill) -> Any:
+    def rows(self, values: list[Any], dim: int, fill: Fill) -> Array:
         if not isinstance(values[0], Tensor):
             return join_rows(values, dim, fill)
         return with_joined_metadata(join_rows([*map(strip, values)], dim, fill), values, dim)
 
-    def fields(self, layout: Fields, values: list[Any], place: Place | None, fill: Fill) -> Any:
+    def fields(self, layout: Fields, values: list[Any], place: Place | None, fill: Fill) -> Batch:
         kind, names, old, layouts = layout.open(values[0])
-        keys, children = list(names), []
+        keys = list(names)
+        children = []
         rows: list[Any] = [reordered(*layout.open(value)[1:3], keys) for value in values[1:]]
         if None in rows:
             raise TensorcastError("the parts have different entries here. Give all the same.")
@@ -100,7 +104,7 @@ class Joiner:
             raise TensorcastError("the deque's `maxlen` would drop samples. Use a list.")
         return result
 
-    def shared(self, values: list[Any]) -> Any:
+    def shared(self, values: list[Any]) -> Batch:
         first = values[0]
         others = [value for value in values if value is not first]
         if not all(equal(outline(first), outline(other)) for other in others):

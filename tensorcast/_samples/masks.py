@@ -6,11 +6,12 @@
 __all__ = ['fill_for', 'check_padding']
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #9ba1827e
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from .._base.types import Array
 from .._batch.globs import Place
 from .._batch.patterns import Fill, Patterns
 from ..errors import TensorcastError
@@ -30,7 +31,7 @@ def _are_token_ids(parts: Sequence[Any]) -> bool:
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #e6456583
 def fill_for(
-    key: Any,
+    key: Hashable,
     keys: Collection[Any],
     parts: Sequence[Any],
     place: Place | None,
@@ -43,19 +44,17 @@ def fill_for(
         return outer._replace(value=0)
     if type(key) is str and key == "labels" and "input_ids" in keys and not _is_named(place):
         value = outer.at(place, patterns).value
-        return (
-            outer
-            if value is None or value < 0 or not _are_token_ids(parts)
-            else outer._replace(value=-100)
-        )
+        if value is None or value < 0 or not _are_token_ids(parts):
+            return outer
+        return outer._replace(value=-100)
     return outer
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #6001d3a5
-def _was_padded(parts: Sequence[Any], whole: Any) -> bool:
+def _was_padded(parts: Sequence[Any], whole: Array) -> bool:
     if (
         getattr(whole, "ndim", 0) < 2
-        or getattr(whole, "is_meta", 0)
-        or getattr(whole, "is_nested", 0)
+        or getattr(whole, "is_meta", False)
+        or getattr(whole, "is_nested", False)
     ):
         return False
     shapes = (x.shape[1 - whole.ndim :] if hasattr(x, "shape") else [len(x)] for x in parts)
@@ -68,16 +67,14 @@ def _holds_only(parts: Sequence[Any], lowest: int) -> bool:
     return all(((x == 1) | (x == lowest)).all() for x in arrays)
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #56e13a01
-def _usual_padding(key: Any, parts: Sequence[Any], whole: Any, value: Any) -> int | None:
+def _usual_padding(key: Hashable, parts: Sequence[Any], whole: Array, value: Any) -> int | None:
     "What this field is usually padded with, if `value` would pass for real data in it."
     name = key.lower() if isinstance(key, str) else ""
     if "mask" in name:
         usual = int(name.endswith(("padding_mask", "pad_mask", "special_tokens_mask")))
-        return (
-            usual
-            if value != usual and _was_padded(parts, whole) and _holds_only(parts, 0)
-            else None
-        )
+        if value != usual and _was_padded(parts, whole) and _holds_only(parts, 0):
+            return usual
+        return None
     is_label = "label" in name or name.endswith(("tags", "target", "targets", "target_ids"))
     if value < 0 or not (is_label or value) or "float" in str(getattr(whole, "dtype", "float")):
         return None
@@ -86,7 +83,7 @@ def _usual_padding(key: Any, parts: Sequence[Any], whole: Any, value: Any) -> in
     return 0 if not name and _was_padded(parts, whole) and _holds_only(parts, 1) else None
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #0f99ee3b
-def _check_side(key: Any, parts: Sequence[Any], mask: Any, fill: Fill) -> None:
+def _check_side(key: Hashable, parts: Sequence[Any], mask: Array, fill: Fill) -> None:
     "Raise if `mask`, which joins `parts`, was padded on the left before, and now on the right."
     if fill.side or not str(key).endswith("attention_mask") or getattr(mask, "ndim", 0) != 2:
         return
@@ -99,13 +96,14 @@ def _check_side(key: Any, parts: Sequence[Any], mask: Any, fill: Fill) -> None:
 
 # %% ../../nbs/internals/samples/29_masks.ipynb #16033668
 def check_padding(
-    key: Any, parts: Sequence[Any], whole: Any, place: Place | None, fill: Fill
+    key: Hashable, parts: Sequence[Any], whole: Array, place: Place | None, fill: Fill
 ) -> None:
     "Raise if `fill` has spoilt the field `key`, in making `whole` of `parts`."
     _check_side(key, parts, whole, fill)
     if fill.value is None or _is_named(place):
         return
-    if (usual := _usual_padding(key, parts, whole, fill.value)) is not None:
+    usual = _usual_padding(key, parts, whole, fill.value)
+    if usual is not None:
         pattern = key if isinstance(key, str) else f"^{key}"
         raise TensorcastError(
             f"`{key}` would be padded with {fill.value}, like every field, which looks real there. "

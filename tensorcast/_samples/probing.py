@@ -16,16 +16,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, strided
 
 from .._base.randomness import seeded
+from .._base.types import Batch, Collate, Item
 from .._batch.globs import Place
 from .._batch.objects import INLINE, SEQUENCE
-from .._batch.outline import Node, outline, refuse_cycle, structural_copy
+from .._batch.outline import Node, equal, outline, refuse_cycle, structural_copy
 from .._batch.patterns import Patterns, value_at
 from .._batch.subclasses import on_data, strip
 from .._batch.walk import Path, extend
 from . import layouts
 from .candidates import anchored, is_indivisible, sort_of
 from .layouts import SHARED, UNSEEN, Fields, Flat, Layout, Rows, same_layout
-from .rows import cut_rows, equal
+from .rows import cut_rows
 from ..errors import call_at, refusal
 
 # %% ../../nbs/internals/samples/34_probing.ipynb #21ef40b3
@@ -36,14 +37,14 @@ class Pair(NamedTuple):
     mixed: bool  # Its items differ from each other
 
 # %% ../../nbs/internals/samples/34_probing.ipynb #7ef2df7f
-def _copy(item: Any) -> Any:
+def _copy(item: Item) -> Item:
     try:
         return copy.deepcopy(item)
     except (RuntimeError, TypeError):  # As for a tensor in an autograd graph
         return structural_copy(item, convert=partial(on_data, Tensor.clone))
 
 # %% ../../nbs/internals/samples/34_probing.ipynb #8614e079
-def _pair(collate: Any, items: list[Any], copies: tuple[int, int], seed: int) -> Pair:
+def _pair(collate: Collate, items: list[Any], copies: tuple[int, int], seed: int) -> Pair:
     batches = []
     for count in copies:
         with seeded(seed):
@@ -52,12 +53,14 @@ def _pair(collate: Any, items: list[Any], copies: tuple[int, int], seed: int) ->
     return Pair(batches[0], batches[1], sizes, len(items) > 1)
 
 # %% ../../nbs/internals/samples/34_probing.ipynb #22a240f3
-def probe(collate: Any, items: list[Any]) -> list[Pair]:
-    pairs, usable = list[Pair](), []
+def probe(collate: Collate, items: list[Any]) -> list[Pair]:
+    pairs: list[Pair] = []
+    usable = []
     for copies in ((2, 3), (2, 4), (4, 8), (8, 16)):
         for seed, item in enumerate(items):
             with suppress(Exception):
-                if (pair := _pair(collate, [item], copies, seed)).few.value is not None:
+                pair = _pair(collate, [item], copies, seed)
+                if pair.few.value is not None:
                     pairs.append(pair)
                     usable.append(item)
         if len(usable) > 1:
@@ -81,7 +84,9 @@ class Growth:
         self.drifts = len(gains) == 1 and gains.pop() > 0
         self.flat = any((a, b) != (few, many) for a, b, few, many in found)
 
-    def layout(self, inner: Rows | layouts.Entries, path: Path, counts: Any) -> Layout:
+    def layout(
+        self, inner: Rows | layouts.Entries, path: Path, counts: Callable[[Batch], Any] | None
+    ) -> Layout:
         if self.flat and not counts:
             raise refusal(
                 path,
@@ -94,7 +99,15 @@ class Growth:
 # %% ../../nbs/internals/samples/34_probing.ipynb #1b4f05ae
 def _shape(node: Node) -> tuple[int, ...]:
     "A nested tensor has no fixed length beyond dim 0."
-    return (node.value.size(0),) if getattr(node.value, "is_nested", 0) else tuple(node.value.shape)
+    return (
+        (node.value.size(0),)
+        if getattr(node.value, "is_nested", False)
+        else tuple(node.value.shape)
+    )
+
+# %% ../../nbs/internals/samples/34_probing.ipynb #1bb95f53
+def _length(dim: int, node: Node) -> int:
+    return _shape(node)[dim]
 
 # %% ../../nbs/internals/samples/34_probing.ipynb #8a9e4882
 def _uncuttable(path: Path, cause: str) -> Exception:
@@ -107,7 +120,8 @@ def _uncuttable(path: Path, cause: str) -> Exception:
 # %% ../../nbs/internals/samples/34_probing.ipynb #6c779bb9
 def _extent(node: Node) -> int:
     "The number of elements or entries."
-    if shape := getattr(node.value, "shape", None):
+    shape = getattr(node.value, "shape", None)
+    if shape:
         return int(math.prod(shape))
     return len(node.value) if shape is None and isinstance(node.value, Sized) else 0
 
@@ -116,7 +130,8 @@ def _depends_on_batch(pairs: list[Pair]) -> bool:
     single = [pair for pair in pairs if not pair.mixed]
     if len(single) < 2:
         return False
-    first, largest = single[0], max(_extent(pair.many) for pair in single)
+    first = single[0]
+    largest = max(_extent(pair.many) for pair in single)
     if equal(first.few, single[-1].few) and not equal(first.few, first.many):
         return True
     return any(_extent(pair.few) > largest for pair in pairs if pair.mixed)
@@ -126,22 +141,27 @@ def _depends_on_place(pairs: list[Pair], dim: int) -> bool:
     first, *others = [pair for pair in pairs if not pair.mixed] or pairs[:1]
     if not others or not equal(first.many, others[-1].many):
         return False
-    data, count = first.many.value, first.sizes[1]
+    data = first.many.value
+    count = first.sizes[1]
     if isinstance(data, Tensor) and (data := strip(data)).layout is not strided:
         return False
     size, rest = divmod(data.shape[dim], count)
     blocks = [] if rest else [*map(outline, cut_rows(data, [size] * count, dim))]
     return not blocks or not all(equal(blocks[0], block) for block in blocks[1:])
 
+# %% ../../nbs/internals/samples/34_probing.ipynb #d678e476
+def _children_by_key(node: Node) -> dict[tuple[Any, int], Node]:
+    "A pydantic model has two inline stores, so those are numbered."
+    numbered = enumerate(node.items())
+    return {(key, place if key is INLINE else 0): child for place, (key, child) in numbered}
+
 # %% ../../nbs/internals/samples/34_probing.ipynb #6c818974
 def _columns(pairs: list[Pair]) -> Iterator[tuple[Any, list[Pair]]]:
     "Each key, and the pairs of children under it, of the items that have that key."
     columns: dict[tuple[Any, int], list[Pair]] = {}
     for pair in pairs:
-        few, many = (  # A pydantic model has two inline stores, so those are numbered
-            {(key, i * (key is INLINE)): child for i, (key, child) in enumerate(node.items())}
-            for node in pair[:2]
-        )
+        few = _children_by_key(pair.few)
+        many = _children_by_key(pair.many)
         for name in filter(many.__contains__, few):
             columns.setdefault(name, []).append(pair._replace(few=few[name], many=many[name]))
     return ((key, column) for (key, _), column in columns.items())
@@ -149,16 +169,24 @@ def _columns(pairs: list[Pair]) -> Iterator[tuple[Any, list[Pair]]]:
 # %% ../../nbs/internals/samples/34_probing.ipynb #affa16db
 class Prober:
     def __init__(self, patterns: Patterns) -> None:
-        self.patterns, self.done = patterns, dict[Any, Layout]()
+        self.patterns = patterns
+        self.done: dict[Any, Layout] = {}
         self.dependent: list[Path] = []  # Fields whose values depend on the rest of the batch
 
-    def layout(self, pairs: list[Pair], path: Path, place: Place | None, counts: Any) -> Layout:
+    def layout(
+        self,
+        pairs: list[Pair],
+        path: Path,
+        place: Place | None,
+        counts: Callable[[Batch], Any] | None,
+    ) -> Layout:
         pairs = [p for p in pairs if p.few.value is not None and p.many.value is not None]
         if not pairs:
             return UNSEEN
         refuse_cycle(pairs[0].few, path)
         counts = call_at(path, value_at, place, self.patterns, "counts", counts)
-        if (key := (*pairs, place, counts)) not in self.done:
+        key = (*pairs, place, counts)
+        if key not in self.done:
             known = len(self.dependent)
             layout = self.done[key] = self.choose(pairs, path, place, counts)
             if not layout.has_samples and known == len(self.dependent) and _depends_on_batch(pairs):
@@ -168,9 +196,11 @@ class Prober:
         return self.done[key]
 
     def choose(self, pairs: list[Pair], path: Path, place: Place | None, counts: Any) -> Layout:
-        first, size = pairs[0].few, pairs[0].few.kind.size
+        first = pairs[0].few
+        size = pairs[0].few.kind.size
         sorts = {sort_of(node) for pair in pairs for node in pair[:2]}
-        if len(forms := sorted(f"{x}-d tensor" if type(x) is int else x for x in sorts)) > 1:
+        forms = sorted(f"{x}-d tensor" if type(x) is int else x for x in sorts)
+        if len(forms) > 1:
             raise refusal(path, f"the collate function returns a {' or a '.join(forms)} here.")
         if type(sort_of(first)) is int:
             return self.tensor(pairs, path, counts)
@@ -185,21 +215,34 @@ class Prober:
             raise _uncuttable(path, f"it is a {type(first.value).__name__}")
         return layout
 
-    def tensor(self, pairs: list[Pair], path: Path, counts: Any) -> Layout:
-        few, many, rank = _shape(pairs[0].few), _shape(pairs[0].many), pairs[0].few.value.ndim
-        by_dim = [Growth(pairs, partial(lambda d, n: _shape(n)[d], d)) for d in range(len(few))]
+    def tensor(
+        self, pairs: list[Pair], path: Path, counts: Callable[[Batch], Any] | None
+    ) -> Layout:
+        few = _shape(pairs[0].few)
+        many = _shape(pairs[0].many)
+        rank = pairs[0].few.value.ndim
+        by_dim = [Growth(pairs, partial(_length, dim)) for dim in range(len(few))]
         growing = [dim for dim, growth in enumerate(by_dim) if growth.in_step or growth.drifts]
         if len(growing) > 1 or (growing and not by_dim[growing[0]].in_step):
             raise _uncuttable(path, f"its shape goes from {few} to {many}")
         if not growing:
             empty = [dim for dim, growth in enumerate(by_dim) if growth.empty]
-            return SHARED if not empty else Flat(Rows(empty[0], rank), counts) if counts else UNSEEN
+            if not empty:
+                return SHARED
+            return Flat(Rows(empty[0], rank), counts) if counts else UNSEEN
         if _depends_on_place(pairs, growing[0]):
             self.dependent.append(path)
         return by_dim[growing[0]].layout(Rows(growing[0], rank), path, counts)
 
-    def container(self, pairs: list[Pair], path: Path, place: Place | None, counts: Any) -> Layout:
-        growth, listed = Growth(pairs, lambda node: len(node.keys)), pairs[0].few.kind is SEQUENCE
+    def container(
+        self,
+        pairs: list[Pair],
+        path: Path,
+        place: Place | None,
+        counts: Callable[[Batch], Any] | None,
+    ) -> Layout:
+        growth = Growth(pairs, lambda node: len(node.keys))
+        listed = pairs[0].few.kind is SEQUENCE
         if listed and (growth.in_step or (counts and growth.empty)):
             return growth.layout(layouts.ENTRIES, path, counts)
         if growth.drifts:
@@ -220,7 +263,8 @@ class Prober:
 def learn_layout(collate: Callable[[Any], Any], items: list[Any], patterns: Patterns) -> Layout:
     "The layout of the batches that `collate` makes of items like these."
     pairs = probe(collate, items)
-    prober, batch = Prober(patterns), pairs[0].few.value
+    prober = Prober(patterns)
+    batch = pairs[0].few.value
     layout = prober.layout(pairs, (), patterns.place_of(batch), None)
     unmatched = patterns.unchecked.difference(*(patterns.found_in(p.few.value) for p in pairs))
     patterns.warn(unmatched)

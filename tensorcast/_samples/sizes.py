@@ -9,6 +9,7 @@ __all__ = ['layout_of', 'no_samples', 'check_sizes', 'even_sizes']
 from collections.abc import Sequence
 from typing import Any
 
+from .._base.types import Batch
 from .layouts import Layout
 from ..errors import TensorcastError
 
@@ -16,7 +17,7 @@ from ..errors import TensorcastError
 _NOTHING_SAID = ((), (), ())
 
 
-def layout_of(spec: Any, dim: Any = 0, said: tuple[Any, ...] = _NOTHING_SAID) -> Layout:
+def layout_of(spec: object, dim: object = 0, said: tuple[Any, ...] = _NOTHING_SAID) -> Layout:
     "The layout in the argument `spec`."
     layout = getattr(spec, "_layout", None)
     if not isinstance(layout, Layout):
@@ -28,7 +29,7 @@ def layout_of(spec: Any, dim: Any = 0, said: tuple[Any, ...] = _NOTHING_SAID) ->
     return layout
 
 # %% ../../nbs/internals/samples/38_sizes.ipynb #da470526
-def no_samples(batch: Any) -> TensorcastError:
+def no_samples(batch: Batch) -> TensorcastError:
     return TensorcastError(
         f"this {type(batch).__name__} holds no samples: no tensor with rows, and no sequence. "
         "`describe(batch)` shows what was opened."

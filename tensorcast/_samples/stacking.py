@@ -6,8 +6,6 @@
 __all__ = ['active_pool', 'UnlikeError', 'RaggedError', 'stack_data', 'stack_numbers', 'stack_tensors']
 
 # %% ../../nbs/internals/samples/39_stacking.ipynb #c55e2b94
-import ctypes
-import sys
 from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from numbers import Integral
@@ -17,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
+from .._base.memory import bytes_of, round_up
 from .._batch.patterns import Fill
 from tensorcast._batch.subclasses import (
     has_extras,
@@ -26,14 +25,14 @@ from tensorcast._batch.subclasses import (
     with_class,
     with_extras,
 )
-from tensorcast._samples.metadata import (
+from tensorcast._metadata.carrying import (
     all_alike,
     is_monai,
     is_typed,
     monai_metadata,
     refuse_untracked_padding,
 )
-from .per_sample import joined
+from .._metadata.per_sample import joined
 from .rows import blank, in_one_dtype, largest, pad_rows
 from ..errors import TensorcastError
 
@@ -49,24 +48,20 @@ class RaggedError(UnlikeError):
 # A worker's pool, while it collates. Its `empty` gives memory that is sent without a copy.
 active_pool: ContextVar[Any] = ContextVar("active_pool", default=None)
 
-
-_MEMORY = ctypes.c_char * sys.maxsize  # One class for all sizes, since making one is slow
-
-
-def _bytes_of(dense: Tensor) -> memoryview:
-    "Valid while the caller holds `dense`, and does not share its memory."
-    return memoryview(_MEMORY.from_address(dense.data_ptr())).cast("B")[: dense.nbytes]
-
 # %% ../../nbs/internals/samples/39_stacking.ipynb #541298fb
 def _padded_vectors(tensors: Any, lengths: list[int], longest: int, fill: Fill) -> Tensor | None:
     "The padded stack, or `None` where a copy of bytes would be wrong."
     flat = torch.cat(tensors)
     if flat.requires_grad or not is_dense(flat) or type(flat) is not Tensor:
         return None
-    value, left = fill.value if min(lengths) < longest else None, fill.side == "left"
+    value = fill.value if min(lengths) < longest else None
+    left = fill.side == "left"
     result: Tensor = blank([flat], (len(tensors), longest), value, active_pool.get())
-    source, target, itemsize = _bytes_of(flat), _bytes_of(result), flat.itemsize
-    start, step = 0, longest * itemsize
+    source = bytes_of(flat)
+    target = bytes_of(result)
+    itemsize = flat.itemsize
+    start = 0
+    step = longest * itemsize
     for row, length in enumerate(lengths):
         size = length * itemsize
         place = (row + 1) * step - size if left else row * step
@@ -80,20 +75,24 @@ def _rounded(shapes: Collection[Sequence[int]], multiple: int) -> tuple[int, ...
     shape = largest(shapes)
     lengths = range(1, len(shape)) if len(shape) > 2 else [0]
     differing = {d for each in shapes for d, n in enumerate(each) if n != shape[d] and any(each)}
-    if others := differing - set(lengths):
+    others = differing - set(lengths)
+    if others:
         raise TensorcastError(
             f"the samples differ along dim {min(others)}, but `pad_to_multiple_of` takes them "
             "to be (length, features) or (channels, *lengths). Give them one of those forms."
         )
-    return tuple(n + -n % multiple if d in lengths else n for d, n in enumerate(shape))
+    return tuple(round_up(n, multiple) if d in lengths else n for d, n in enumerate(shape))
 
 # %% ../../nbs/internals/samples/39_stacking.ipynb #92b2103e
 def _padded(tensors: Sequence[Tensor], fill: Fill) -> Tensor:
     shapes = [x.shape for x in tensors]
-    if {*map(len, shapes)} == {1} and 0 < (n := max(lengths := [s[0] for s in shapes])) <= 8192:
-        padded = _padded_vectors(tensors, lengths, n + -n % fill.multiple, fill)
-        if padded is not None:
-            return padded
+    if {*map(len, shapes)} == {1}:
+        lengths = [shape[0] for shape in shapes]
+        longest = max(lengths)
+        if 0 < longest <= 8192:
+            padded = _padded_vectors(tensors, lengths, round_up(longest, fill.multiple), fill)
+            if padded is not None:
+                return padded
     rank, *others = {len(shape) for shape in shapes if shape != (0,)} or {1}
     if others:
         raise UnlikeError("the samples' tensors differ in rank here, which padding cannot mend.")
@@ -136,7 +135,8 @@ def stack_numbers(values: Sequence[Any]) -> Tensor:
 # %% ../../nbs/internals/samples/39_stacking.ipynb #34a52a44
 def stack_tensors(tensors: Sequence[Tensor], fill: Fill) -> Tensor:
     "Tensors as one, with their class and metadata."
-    first, cls = tensors[0], type(tensors[0])
+    first = tensors[0]
+    cls = type(tensors[0])
     data = stack_data([*map(strip, tensors)], fill)
     if not any(map(has_extras, tensors)):
         return data

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._base.foreign import Foreign, is_image
+from .._base.types import Item, Step
 from .._batch.subclasses import alias
 from .._hooks.scope import Fetch, Stock, hook
 from .._images.operations import blurred_separably, jittered
@@ -40,7 +41,8 @@ def _jittered(fetch: Fetch, image: Any, order: object, factors: Sequence[float |
         return NotImplemented
     if not (is_image(image) and is_fusable(type(image)) and jittered.is_on()):
         return NotImplemented
-    if not (pixels := pixels_of(fetch, image)) or "transparency" in image.info:
+    pixels = pixels_of(fetch, image)
+    if not pixels or "transparency" in image.info:
         return NotImplemented
     planes = jittered(pixels.dense_planes(), tuple(steps), tuple(map(float, numbers)))
     result = image_from(fetch, image, Held(planes), pixels.mode)
@@ -51,7 +53,7 @@ def _jittered(fetch: Fetch, image: Any, order: object, factors: Sequence[float |
 
 # %% ../../nbs/internals/steps/77_augmenting.ipynb #560ed753
 @hook("torchvision.transforms.transforms", "ColorJitter.forward")
-def _jitter(fetch: Fetch, stock: Stock, step: Any, img: object) -> object:
+def _jitter(fetch: Fetch, stock: Stock, step: Step, img: object) -> object:
     if not _JITTER.includes(type(step)):
         return NotImplemented
     drawn = step.get_params(step.brightness, step.contrast, step.saturation, step.hue)
@@ -91,14 +93,15 @@ def _space(fetch: Fetch, stock: Stock, step: object, num_bins: object, *size: ob
     if not (is_plain and _AUTOMATIC.includes(type(step)) and has_usual_defaults()):
         return NotImplemented
     key = stock, num_bins, size, bool(vars(step).get("all_ops"))
-    if (space := _SPACES.get(key)) is None:
+    space = _SPACES.get(key)
+    if space is None:
         if len(_SPACES) > 64:
             _SPACES.clear()
         space = _SPACES[key] = stock(step, num_bins, *size)
     return space.copy()
 
 # %% ../../nbs/internals/steps/77_augmenting.ipynb #b79b69fe
-def _blurred(fetch: Fetch, value: Any, sizes: Any, sigmas: Any) -> object:
+def _blurred(fetch: Fetch, value: Item, sizes: Any, sigmas: Any) -> object:
     sizes = [sizes] * 2 if type(sizes) is int else sizes
     sigmas = sigmas if type(sigmas) in (list, tuple) else [sigmas] * 2
     if fetch.exact or not (are_whole(sizes, 2) and len(sigmas) == 2 and are_moderate(sigmas, 1e6)):
@@ -128,10 +131,10 @@ def _blur(
 
 # %% ../../nbs/internals/steps/77_augmenting.ipynb #7f372843
 @hook("torchvision.transforms.v2._misc", "GaussianBlur.transform")
-def _blur_v2(fetch: Fetch, stock: Stock, step: Any, inpt: object, params: dict[str, Any]) -> object:
+def _blur_v2(
+    fetch: Fetch, stock: Stock, step: Step, inpt: object, params: dict[str, Any]
+) -> object:
     result = _blurred(fetch, inpt, step.kernel_size, params.get("sigma"))
-    return (
-        alias(result, type(inpt))
-        if isinstance(result, Tensor) and isinstance(inpt, Tensor)
-        else result
-    )
+    if isinstance(result, Tensor) and isinstance(inpt, Tensor):
+        return alias(result, type(inpt))
+    return result

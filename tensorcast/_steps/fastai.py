@@ -8,23 +8,28 @@ __all__ = []
 # %% ../../nbs/internals/steps/78_fastai.ipynb #57d52567
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .._base.foreign import is_image, package_of
+from .._base.types import Item, Step
 from .._batch.subclasses import alias, metadata_of, with_class
-from .._hooks.scope import Fetch, hook
+from .._hooks.scope import Fetch, Stock, hook
 from .._images.arrays import array_of, dense
 from .._images.pixels import Pixels
 from .._pillow.decoding import loaded_in_rgb
 from .._pillow.deferring import image_like, new_image, waiting_pixels
 from .moves import has_usual_defaults
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
+
 # %% ../../nbs/internals/steps/78_fastai.ipynb #db081fa3
 @hook("fastai.vision.core", "load_image")
-def _load_image(fetch: Fetch, stock: Any, fn: Any, mode: str | None = None) -> Any:
+def _load_image(fetch: Fetch, stock: Stock, fn: Any, mode: str | None = None) -> "Image":
     is_usual = mode == "RGB" and isinstance(fn, str | os.PathLike)
     if is_usual and (image := loaded_in_rgb(fetch, fn)) is not NotImplemented:
         return image
@@ -35,7 +40,7 @@ def _load_image(fetch: Fetch, stock: Any, fn: Any, mode: str | None = None) -> A
     return image.convert(mode) if mode else image
 
 # %% ../../nbs/internals/steps/78_fastai.ipynb #3cc81313
-def _fastais_pixels(image: Any) -> Pixels | None:
+def _fastais_pixels(image: "Image") -> Pixels | None:
     is_known = package_of(type(image)) in ("fastai", "PIL") and is_image(image)
     return waiting_pixels(image) if is_known else None
 
@@ -43,8 +48,8 @@ def _fastais_pixels(image: Any) -> Pixels | None:
 @hook("fastai.vision.augment", "Image.Image._do_crop_pad")
 def _crop_pad(
     fetch: Fetch,
-    stock: Any,
-    image: Any,
+    stock: object,
+    image: "ImageFile",
     sz: Any,
     tl: Any,
     orig_sz: Any,
@@ -78,7 +83,7 @@ def _crop_pad(
 
 # %% ../../nbs/internals/steps/78_fastai.ipynb #24a908ff
 @hook("fastai.vision.core", "image2tensor")
-def _image_to_tensor(fetch: Fetch, stock: Any, img: Any) -> Any:
+def _image_to_tensor(fetch: Fetch, stock: Stock, img: "Image") -> Tensor:
     pixels = _fastais_pixels(img)
     if not pixels or not has_usual_defaults():
         return NotImplemented
@@ -86,7 +91,7 @@ def _image_to_tensor(fetch: Fetch, stock: Any, img: Any) -> Any:
     return torch.from_numpy(array_of(pixels.planes()).transpose(2, 0, 1))
 
 # %% ../../nbs/internals/steps/78_fastai.ipynb #e28fe6b6
-def _is_interleaved_image(item: Any) -> bool:
+def _is_interleaved_image(item: Item) -> bool:
     if package_of(type(item)) != "fastai" or not isinstance(item, Tensor):
         return False
     data = alias(item, Tensor)
@@ -99,7 +104,7 @@ def _is_interleaved_image(item: Any) -> bool:
 
 # %% ../../nbs/internals/steps/78_fastai.ipynb #75f58d7f
 @hook("fastai.data.load", "fa_collate")
-def _collate(fetch: Fetch, stock: Any, t: Any) -> Any:
+def _collate(fetch: Fetch, stock: Stock, t: object) -> Any:
     if not (
         type(t) is tuple and _is_interleaved_image(t[0]) and alias(t[0], Tensor).numel() > 1 << 14
     ):
@@ -116,11 +121,11 @@ def _collate(fetch: Fetch, stock: Any, t: Any) -> Any:
 # %% ../../nbs/internals/steps/78_fastai.ipynb #c19419c8
 @hook("fasttransform.transform", "Transform._do_call")
 def _dispatch(
-    fetch: Fetch, stock: Any, transform: Any, name: str, /, *arguments: Any, **options: Any
+    fetch: Fetch, stock: Any, transform: Step, name: str, /, *arguments: Any, **options: Any
 ) -> Any:
     if len(arguments) != 1 or options or isinstance(part := arguments[0], tuple):
         return NotImplemented
-    function = vars(transform).get(name)
+    function: Any = vars(transform).get(name)
     if function is None:
         function = getattr(type(transform), name, None)
         arguments = transform, part
@@ -131,7 +136,8 @@ def _dispatch(
     ):
         return NotImplemented
     classes = tuple(map(type, arguments))
-    if found := function._cache.get(classes):
+    found = function._cache.get(classes)
+    if found:
         method, returned = found
         return sys.modules["fasttransform.transform"].retain_type(
             method(*arguments), part, returned

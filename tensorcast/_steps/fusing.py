@@ -7,11 +7,11 @@ __all__ = ['tensors_pixels', 'is_fusable']
 
 # %% ../../nbs/internals/steps/76_fusing.ipynb #e315f38f
 import math
-import re
 import sys
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +20,16 @@ from torch import Tensor
 
 from .._base.foreign import Foreign, package_of
 from .._base.torch_private import forward_hooks
+from .._base.types import Item, Step
 from .._batch.subclasses import alias
 from .._hooks.scope import Fetch, Stock, hook, unhooked
 from .._images.arrays import look_up
 from .._images.pixels import Held, Mapped, Pixels, whole
 from .._pillow.deferring import image_like, is_loaded, pixels_of, waiting_pixels
 from .moves import has_usual_defaults, is_move, moves_for, planner_for
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 # %% ../../nbs/internals/steps/76_fusing.ipynb #d370dcd0
 class _Table(NamedTuple):
@@ -46,9 +50,10 @@ class _Table(NamedTuple):
         if fetch.rows and may_be_row and (row := fetch.rows.next_row(shape)) is not None:
             look_up(planes, values, row)
             return torch.from_numpy(row)
-        strides = (
-            (1, width * channels, channels) if self.is_interleaved else (height * width, width, 1)
-        )
+        if self.is_interleaved:
+            strides = (1, width * channels, channels)
+        else:
+            strides = (height * width, width, 1)
         tensor = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
         look_up(planes, values, tensor.numpy())
         return tensor if self.cls is Tensor else alias(tensor, self.cls)
@@ -97,12 +102,12 @@ def _make_table(conversions: Sequence[Any], form: _Form) -> _Table | None:
 _TABLES: dict[object, _Table | None] = {}
 
 
-def _numbers(value: Any) -> object:
+def _numbers(value: Item) -> object:
     "A mean or a deviation, as part of a key."
     if (
         type(value) in (Tensor, np.ndarray)
         and value.ndim <= 1
-        and not getattr(value, "requires_grad", 0)
+        and not getattr(value, "requires_grad", False)
     ):
         return value.dtype, *value.reshape(-1).tolist()
     numbers = value if type(value) in (list, tuple) else [value]
@@ -221,7 +226,7 @@ def _tensors_start(plan: _Plan, tensor: Tensor) -> Pixels | None:
     return pixels if pixels and plan.table(_form_of(type(tensor), pixels)) else None
 
 # %% ../../nbs/internals/steps/76_fusing.ipynb #9d3683a6
-def _images_start(fetch: Fetch, plan: _Plan, image: Any) -> Pixels | None:
+def _images_start(fetch: Fetch, plan: _Plan, image: "Image") -> Pixels | None:
     "The pixels, if the plan can run on them. A file is loaded only if the steps would load it."
     if plan.conversions:
         form = _FORMS.get(image.mode)
@@ -231,7 +236,7 @@ def _images_start(fetch: Fetch, plan: _Plan, image: Any) -> Pixels | None:
     return waiting_pixels(image)
 
 # %% ../../nbs/internals/steps/76_fusing.ipynb #3a01f0f8
-def _fused(fetch: Fetch, steps: Sequence[Any], value: Any) -> tuple[Any, int]:
+def _fused(fetch: Fetch, steps: Sequence[Any], value: Item) -> tuple[Any, int]:
     "The value after as many of these steps as can be fused, and their number."
     cls: type = type(value)
     if not is_fusable(cls):
@@ -248,7 +253,8 @@ def _fused(fetch: Fetch, steps: Sequence[Any], value: Any) -> tuple[Any, int]:
     pixels = start
     done = 0
     for move in plan.moves:
-        if (moved := move(fetch, pixels)) is None:
+        moved = move(fetch, pixels)
+        if moved is None:
             break
         pixels = moved
         done += 1
@@ -274,7 +280,8 @@ def _converted(fetch: Fetch, steps: Sequence[Any], inputs: Sequence[Any]) -> tup
     outputs = form.ramp(), *others
     for step in steps:
         outputs = step(*outputs)
-    if not (table := _table_in(outputs[0], form)):
+    table = _table_in(outputs[0], form)
+    if not table:
         return None
     fetch.facts.add(plan.fact)
     return table.applied(fetch, pixels), *outputs[1:]
@@ -290,14 +297,15 @@ _CONVERSIONS = Foreign(
 @lru_cache(maxsize=256)
 def _ends(classes: tuple[type, ...]) -> list[int]:
     "For each place: the end of the moves and then conversions that begin there, if any do."
-    kinds = "".join(
-        "c" if _CONVERSIONS.includes(x) else "m" if is_move(x) else "-" for x in classes
-    )
-    runs = [re.compile("m*c*").match(kinds, place) for place in range(len(kinds))]
-    return [run.end() for run in runs if run]
+    ends = []
+    for place in range(len(classes)):
+        moving = len([*takewhile(is_move, classes[place:])])
+        converting = len([*takewhile(_CONVERSIONS.includes, classes[place + moving :])])
+        ends.append(place + moving + converting)
+    return ends
 
 # %% ../../nbs/internals/steps/76_fusing.ipynb #2eeef67b
-def _run_on_one(fetch: Fetch, steps: Sequence[Any], value: Any) -> Any:
+def _run_on_one(fetch: Fetch, steps: Sequence[Any], value: Item) -> Any:
     ends = _ends(tuple(map(type, steps)))
     place = 0
     while place < len(ends):
@@ -331,7 +339,9 @@ def _run_on_several(fetch: Fetch, steps: Sequence[Any], inputs: Any) -> Any:
 # %% ../../nbs/internals/steps/76_fusing.ipynb #8a93c225
 @hook("torchvision.transforms.transforms", "Compose.__call__")
 @hook("torchvision.transforms.v2._container", "Compose.forward")
-def _compose(fetch: Fetch, stock: Stock, compose: Any, /, *inputs: Any, **options: Any) -> Any:
+def _compose(
+    fetch: Fetch, stock: Stock, compose: Step, /, *inputs: object, **options: object
+) -> Any:
     steps = compose.transforms
     if options or not (inputs and steps and type(steps) in (list, tuple)):
         return NotImplemented
@@ -342,11 +352,12 @@ def _compose(fetch: Fetch, stock: Stock, compose: Any, /, *inputs: Any, **option
 
 # %% ../../nbs/internals/steps/76_fusing.ipynb #230de575
 @hook("torchvision.transforms.functional", "to_tensor")
-def _to_tensor(fetch: Fetch, stock: Any, pic: Any) -> Any:
+def _to_tensor(fetch: Fetch, stock: Stock, pic: "Image") -> Tensor:
     cls: type = type(pic)
     if not (_is_pillows(cls) and has_usual_defaults() and (pixels := pixels_of(fetch, pic))):
         return NotImplemented
-    if not (table := _table_for([stock], _FORMS[pixels.mode])):
+    table = _table_for([stock], _FORMS[pixels.mode])
+    if not table:
         return NotImplemented
     fetch.facts.add(("fused", "to_tensor"))
     return table.applied(fetch, pixels)

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from .._base.foreign import Foreign
+from .._base.types import Step
 from .._hooks.scope import Fetch, unhooked
 from .._images.arrays import Box, Size, interleaved
 from .._images.operations import Colour, resized_as_by_torch
@@ -60,7 +61,7 @@ def has_usual_defaults() -> bool:
     return torch.get_default_dtype() is torch.float32 and not has_mode
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #ab9cb93c
-def _flip(across: bool, step: Any) -> Move | None:
+def _flip(across: bool, step: Step) -> Move | None:
     if type(step.p) not in (float, int):
         return None
     chance = c_float(step.p).value
@@ -71,7 +72,7 @@ def _flip(across: bool, step: Any) -> Move | None:
     return move
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #eeea653b
-def _is_v2(step: Any) -> bool:
+def _is_v2(step: Step) -> bool:
     return hasattr(type(step), "make_params")
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #1d7c005a
@@ -91,7 +92,7 @@ def _padded(pixels: Pixels, sides: Box, fill: Colour, mode: Any, box: Box) -> Pi
     return pixels_from((padded, pixels.mode, box, False, False))
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #55b2425d
-def _sides(step: Any) -> Box | None:
+def _sides(step: Step) -> Box | None:
     "The padding at the left, top, right and bottom."
     padding: Any = 0 if step.padding is None else step.padding
     if type(padding) is int:
@@ -103,7 +104,7 @@ def _sides(step: Any) -> Box | None:
     return tuple(padding * (4 // len(padding))) if len(padding) in (1, 2, 4) else None
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #79cb9d5a
-def _random_crop(step: Any) -> Move | None:
+def _random_crop(step: Step) -> Move | None:
     sides = _sides(step)
     is_v2 = _is_v2(step)
     fill = step.fill
@@ -135,7 +136,7 @@ def _random_crop(step: Any) -> Move | None:
     return move
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #300e78c9
-def _centre_crop(step: Any) -> Move | None:
+def _centre_crop(step: Step) -> Move | None:
     if not _are(step.size, 2, int):
         return None
     height, width = step.size
@@ -151,13 +152,13 @@ def _centre_crop(step: Any) -> Move | None:
     return move
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #5eec2104
-def _is_cubic(step: Any) -> bool | None:
+def _is_cubic(step: Step) -> bool | None:
     "`None` if it is not bilinear either."
     name = getattr(step.interpolation, "value", step.interpolation if _is_v2(step) else None)
     return {"bilinear": False, "bicubic": True}.get(str(name)) if step.antialias else None
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #76f6f832
-def _resize(step: Any) -> Move | None:
+def _resize(step: Step) -> Move | None:
     is_cubic = _is_cubic(step)
     size = [step.size] if type(step.size) is int else step.size
     if (
@@ -211,7 +212,7 @@ def _resized_tensor(pixels: Pixels, size: Size, is_cubic: bool) -> Pixels:
     return whole(Held(result), pixels.mode)
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #a1b2f173
-def _random_resized_crop(step: Any, of_tensor: bool = False) -> Move | None:
+def _random_resized_crop(step: Step, of_tensor: bool = False) -> Move | None:
     is_cubic = _is_cubic(step)
     if is_cubic is None or not (
         _are(step.size, 2, int)
@@ -251,7 +252,7 @@ def is_move(cls: type) -> bool:
     return any(kind.includes(cls) for kind in _PLANNERS)
 
 # %% ../../nbs/internals/steps/75_moves.ipynb #a7717606
-def _agrees(step: Any, move: Any) -> bool:
+def _agrees(step: Step, move: Any) -> bool:
     planes = np.arange(0, 224, 4, dtype=np.uint8).reshape(1, 7, 8)
     image = sys.modules["PIL.Image"].fromarray(planes[0])
     before = torch.get_rng_state()
@@ -269,7 +270,8 @@ def planner_for(cls: type) -> Planner | None:
     state = torch.get_rng_state()
     try:
         with unhooked():
-            return planner if _agrees(step := cls(*arguments), planner(step)) else None
+            step = cls(*arguments)
+            return planner if _agrees(step, planner(step)) else None
     except Exception:
         return None
     finally:
@@ -279,7 +281,9 @@ def planner_for(cls: type) -> Planner | None:
 def check_moves() -> None:
     "Check the classes that have been imported now, so that no forked worker has to."
     for name in ("torchvision.transforms", "torchvision.transforms.v2"):
-        for cls in vars(sys.modules.get(name, sys)).values():
+        if name not in sys.modules:
+            continue
+        for cls in vars(sys.modules[name]).values():
             if isinstance(cls, type) and is_move(cls) and has_usual_defaults():
                 planner_for(cls)
 
@@ -294,13 +298,15 @@ def moves_for(steps: Sequence[Any], of_tensor: bool) -> list[Move] | None:
     for place, step in enumerate(steps):
         cls: type = type(step)
         planner = planner_for(cls)
-        if of_tensor and not _is_v2(step):
+        if planner is None or (of_tensor and not _is_v2(step)):
             return None
-        if of_tensor and place == 0 and _RESIZED_CROP.includes(type(step)):
-            move = planner and _resizes_bytes() and _random_resized_crop(step, of_tensor)
+        if not of_tensor or _FLIP.includes(cls):
+            move = planner(step)
+        elif place == 0 and _RESIZED_CROP.includes(cls) and _resizes_bytes():
+            move = _random_resized_crop(step, of_tensor)
         else:
-            move = planner and (not of_tensor or _FLIP.includes(type(step))) and planner(step)
-        if not move:
+            return None
+        if move is None:
             return None
         moves.append(move)
     return moves
