@@ -15,6 +15,7 @@ $(VENV)/.dev: $(VENV)/.demo
 	touch $@
 
 demo: $(VENV)/.demo
+	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/cast_to_tensor.ipynb
 	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/tutorials/00_slow_loader.ipynb $(START)
 
 # A fork beside another thread can hang its child. A test that times out prints each process's

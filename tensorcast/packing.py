@@ -98,12 +98,12 @@ def pack(
 
 # %% ../nbs/api/09_packing.ipynb #afcb24ba
 class Slot(int):
-    "Stands in a batch for the tensor with this index. A walk takes it for a tensor."
+    "Stands in a batch for the tensor with this index. Pickles name this class."
 
     __slots__ = ()
 
 
-BUILT_IN[Slot] = TENSOR
+BUILT_IN[Slot] = TENSOR  # So that a walk takes it for one
 
 # %% ../nbs/api/09_packing.ipynb #3cbec2f9
 def _views(buffer: Tensor, fields: list[_Field]) -> list[Tensor]:

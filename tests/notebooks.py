@@ -38,6 +38,8 @@ def run_examples(notebook):
             shell.cell(cell)
             if shell.exc:
                 sys.exit(shell.prettytb(fname=notebook))
+            if "\nexcept " in cell.source and not cell.outputs:
+                sys.exit(f"{notebook} shows an error that was not raised:\n{cell.source}")
             if hidden:
                 unseen.update({name: names.pop(name) for name in names.keys() - shown.keys()})
 

@@ -80,6 +80,7 @@ def sampled_order(function, **options):
 
 
 @pytest.mark.parametrize("name", KEEPING)
+@pytest.mark.slow
 def test_an_ordinary_collate_function_raises_no_alarm_and_disturbs_nothing(name):
     before = torch.get_rng_state().tolist(), random.getstate()
     assert sampled_order(KEEPING[name]) == list(range(11))

@@ -235,6 +235,7 @@ def test_get_preds_puts_dicts_in_order():
     assert "get_preds" not in vars(learn.remove_cb(learn.cast_to_tensor))
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing():
     program = """
 import sys, torch, tensorcast

@@ -189,6 +189,7 @@ PIPELINES = {
 @pytest.mark.filterwarnings("ignore:.*every item is random")
 @pytest.mark.parametrize("version", [None, 1])
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.slow
 def test_any_item_transforms(name, version, files):
     compare(lambda: loaders(files, PIPELINES[name]()), callback=CacheItems(version=version))
 

@@ -669,6 +669,7 @@ def test_opencvs_decoders(tmp_path):
     assert hits > 150
 
 
+@pytest.mark.slow
 def test_loading_the_kernels_draws_nothing_and_a_text_loader_never_does():
     program = """
 import random, sys, numpy as np, torch, torchvision, tensorcast
@@ -683,17 +684,18 @@ assert "numba" in sys.modules and states() == before
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.slow
 def test_an_item_that_reads_many_files_does_not_hold_them_all():
-    files = [encoded(noise(seed, (1500, 1500))) for seed in range(30)]
+    files = [encoded(noise(seed, (1500, 1500))) for seed in range(60)]
     cache = new_cache()
     tracemalloc.start()
     with cache.fetching(1):
         small = [Image.open(io.BytesIO(data)).crop((0, 0, 9, 9)) for data in files]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 0.8 * 30 * 3 * 1500**2
+    assert peak < 0.6 * 60 * 3 * 1500**2
     assert small[0].tobytes() == Image.open(io.BytesIO(files[0])).crop((0, 0, 9, 9)).tobytes()
-    assert cache.store.usage().entries == 30
+    assert cache.store.usage().entries == 60
 
 
 def test_a_png_with_international_text_is_remembered(tmp_path):

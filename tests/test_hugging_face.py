@@ -43,6 +43,7 @@ IMAGES = [{"x": torch.full((200, 200), i).as_subclass(Marked), "n": i} for i in 
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_the_hand_over_is_used_and_ends_with_the_workers(context):
     accelerator, transfer = Accelerator(cpu=True), Transfer(lazy(), keep_device="n")
     transfer.on_after_batch_transfer = lambda batch: batch  # It cannot be pickled

@@ -68,6 +68,7 @@ def epochs(loader):
     ],
     ids=["no workers", "fork", "persistent", "spawn", "iterable"],
 )
+@pytest.mark.slow
 def test_the_same_batches_as_the_original_which_still_works(options):
     expected, original = epochs(loader_of(**options)), loader_of(**options)
     torch.testing.assert_close(epochs(DeviceLoader(original, "cpu")), expected, rtol=0, atol=0)
@@ -164,6 +165,7 @@ def test_without_workers_random_draws_and_refilled_tensors_are_as_in_the_origina
     "options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}], ids=str
 )
 @pytest.mark.parametrize("taken", [0, 2, 6, 7])
+@pytest.mark.slow
 def test_resuming_matches_the_original(device, options, taken):
     stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
@@ -429,6 +431,7 @@ def test_persistent_workers_restart_when_the_iterator_is_dropped(kind, target):
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_debugger_finds_the_variables_of_an_errors_frames(device, workers):
     class Hook(Transfer):
         def on_after_batch_transfer(self, batch):

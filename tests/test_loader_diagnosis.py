@@ -450,6 +450,7 @@ def learner(delay, model):
     return basics.Learner(basics.DataLoaders(*loaders), model, basics.CrossEntropyLossFlat())
 
 
+@pytest.mark.slow
 def test_a_learner_that_waits_for_its_data():
     learn = learner(0.02, nn.Sequential(nn.BatchNorm1d(2), nn.Dropout()))
 

@@ -122,6 +122,7 @@ def test_true_half_precision_rounds_no_box():
     assert (seen["boxes"].tolist(), seen["time"].item()) == (boxes.tolist(), 1001)
 
 
+@pytest.mark.slow
 def test_a_combined_loader_yields_its_batches():
     class Adding(Transfer):
         def on_after_batch_transfer(self, batch, dataloader_idx):

@@ -9,6 +9,7 @@ import pytest
 from fastcore.nbio import mk_cell, read_nb
 from nbdev.process import NBProcessor
 
+from tensorcast._base import types
 from tools.build_docs import finished
 from tools.entries import Definition, entry, parts_by_name
 from tools.pages import ShowExports, entry_links, has_entry
@@ -71,6 +72,21 @@ def test_an_api_page_shows_no_private_name(file):
     shown = "\n".join(cell.source for cell in code)
     assert private.isdisjoint(re.findall(r"\w+", shown))
     assert "tensorcast._" not in shown
+    assert "pytest" not in shown
+
+
+def test_each_type_of_ours_in_an_entry_has_a_link():
+    cells = [cell for file in API for cell in read_nb(file).cells if has_entry(cell)]
+    parts = [x for cell in cells for each in parts_by_name(cell.source).values() for x in each]
+    texts = [each.annotation for part in parts for each in part.arguments]
+    names = set(re.findall(r"\w+", " ".join([*texts, *(part.signature for part in parts)])))
+    ours = {name for name in names if name in types.__all__ or re.fullmatch(r"[A-Z]|\w+T", name)}
+    assert {"Batch", "BatchT", "LoaderT"} < ours <= entry_links().keys()
+
+
+def test_the_internals_stay_short():
+    cells = [cell for file in INTERNALS for cell in read_nb(file).cells]
+    assert sum(len(x.source.split()) for x in cells if x.cell_type == "markdown") < 14_000
 
 
 def test_the_architecture_page_lists_every_internal_module():
@@ -106,12 +122,12 @@ def pick(
     ((name, [part]),) = parts_by_name(source).items()
     assert part.signature == "pick(batch, *rest, keep=('a',)) → StepResult"
     assert part.arguments == [
-        ("batch", "list[T]", "What to pick from"),
-        ("*rest", "int", "More"),
-        ("keep", "Pattern", "What stays"),
+        ("batch", "list[T]", "What to pick from", ""),
+        ("*rest", "int", "More", ""),
+        ("keep", "Pattern", "What stays", "('a',)"),
     ]
     text = entry(name, [part], entry_links())
-    assert "[Pattern](18_tree.ipynb#pattern)" in text
+    assert "[Pattern](18_tree.ipynb#pattern) \\= " in text
     assert "[StepResult](14_amp.ipynb#stepresult)" in text
     assert {"DeviceLike", "DtypeLike"} < entry_links().keys()
 

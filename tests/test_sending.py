@@ -36,7 +36,7 @@ from tensorcast import (
     named_tensors,
     pack,
 )
-from tensorcast._pool import buffers, pool, sending
+from tensorcast._pool import buffers, pickling, pool, sending
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 LARGE = 100_000  # Elements: a field of this many has a buffer to itself
@@ -203,6 +203,7 @@ def collate_and_add(rows):
 @pytest.mark.parametrize(
     ("method", "collate"), [("fork", None), ("spawn", collate_and_add), ("forkserver", None)]
 )
+@pytest.mark.slow
 def test_default_collation_equals_the_stock_loaders(method, collate):
     options = {"num_workers": 1, "collate_fn": collate}
     expected = list(DataLoader(Made(7, mixed_sample), 3, **options))
@@ -223,10 +224,15 @@ def numbered(index):
 
 def copies_in_a_worker(collate, samples):
     "The bytes of each copy that sending a batch takes."
-    copied, memmove = multiprocessing.SimpleQueue(), ctypes.memmove
+    copied, bytes_at = multiprocessing.SimpleQueue(), pickling.bytes_at
+
+    def counted(address, nbytes):
+        if nbytes >= LARGE:
+            copied.put(nbytes)
+        return bytes_at(address, nbytes)
 
     def count_copies(worker):
-        ctypes.memmove = lambda *args: copied.put(args[2]) or memmove(*args)
+        pickling.bytes_at = counted
 
     options = {"collate_fn": PooledCollate(collate), "worker_init_fn": count_copies}
     (_,) = DataLoader(samples, len(samples), num_workers=1, **options)

@@ -129,6 +129,7 @@ RECIPES = {  # How many of the last steps are fused
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("lib", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_torchvisions_recipes(folder, name, lib, workers):
     shown = compare(
         lambda: ImageFolder(folder, lib.Compose(RECIPES[name](lib))), num_workers=workers
@@ -229,6 +230,7 @@ DATASETS = {
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", DATASETS)
+@pytest.mark.slow
 def test_hand_written_datasets_decode_once(folder, name, workers, log):
     ours, stock = (
         DataLoader(DATASETS[name](folder, log), 5, True, num_workers=workers) for _ in "12"
@@ -288,6 +290,7 @@ USES = {
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.slow
 def test_a_dataset_may_do_anything_with_the_result(folder, use, workers):
     shown = compare(lambda: Files(folder, recipe(), USES[use]), num_workers=workers)
     assert f"{COUNT} items" in shown

@@ -120,6 +120,7 @@ def test_monai(tmp_path, workers, lazy):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_monais_segmentation_recipe_on_nifti_files_is_cached_and_kept(tmp_path, workers):
     import nibabel
     from monai import data, transforms

@@ -49,6 +49,7 @@ FOREIGN = {
     "deferring": "_new _readonly",
     "operations": "_new",
     "colour": "_new",
+    "arrays": "_Image_fromarray",
     "spawning": "_extra_reducers _forkserver _preload_modules",
     "trials": "_forkserver",
 }

@@ -48,7 +48,7 @@ def finished(html: str) -> str:
         items = "".join(f'<li><a href="{x["href"]}">{escape(x.get_text())}</a></li>' for x in links)
         contents = BeautifulSoup(CONTENTS.format(items), "html.parser")
         page.select("main > header")[0].insert_after(contents)
-    for table in page.select("main table.table"):  # A row becomes a list of labelled cells
+    for table in page.select("main table"):  # A row becomes a list of labelled cells
         labels = [heading.get_text() for heading in table.select("thead th")]
         for row in table.select("tbody tr"):
             for cell, label in zip(row.select("td"), labels, strict=False):
@@ -92,6 +92,8 @@ if __name__ == "__main__":
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     nbdev = Path(sys.executable).with_name("nbdev-proc-nbs")
     subprocess.run([nbdev], cwd=ROOT, env=environment, check=True)
+    changes = (ROOT / "CHANGELOG.md").read_text("utf-8")
+    (ROOT / "_proc/changelog.md").write_text(changes.replace("](nbs/", "]("), "utf-8")
     subprocess.run(["quarto", "render", "--quiet"], cwd=ROOT / "_proc", check=True)
     shutil.rmtree(SITE, ignore_errors=True)
     shutil.move(ROOT / "_proc/_docs", SITE)

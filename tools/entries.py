@@ -17,6 +17,7 @@ class Argument(NamedTuple):
     name: str
     annotation: str
     meaning: str  # The comment beside it
+    default: str = ""
 
 
 class Part(NamedTuple):
@@ -52,9 +53,11 @@ def function_part(node: ast.FunctionDef, name: str, beside: dict[int, str]) -> P
     defaults = dict(zip(positional[::-1], bare.defaults[::-1], strict=False))
     defaults |= dict(zip(bare.kwonlyargs, bare.kw_defaults, strict=True))
     for each in filter(None, [*positional, bare.vararg, *bare.kwonlyargs, bare.kwarg]):
-        stars = "*" * (each is bare.vararg) + "**" * (each is bare.kwarg)
-        meaning = beside.get((defaults.get(each) or each).end_lineno, "")
-        arguments.append(Argument(stars + each.arg, written(each.annotation), meaning))
+        stars = {bare.vararg: "*", bare.kwarg: "**"}.get(each, "")
+        default = defaults.get(each)
+        meaning = beside.get((default or each).end_lineno, "")
+        shown = ast.unparse(default) if default else ""
+        arguments.append(Argument(stars + each.arg, written(each.annotation), meaning, shown))
         each.annotation = None
     returns = "" if node.name in ("__init__", "__new__") else written(node.returns)
     returns = "" if returns in ("", "None") else f" → {returns}"
@@ -104,15 +107,19 @@ def linked(code: str, links: Mapping[str, str]) -> str:
     return re.sub(r"\w+", lambda m: f"[{m[0]}]({links[m[0]]})" if m[0] in links else m[0], escaped)
 
 
+def list_item(argument: Argument, links: Mapping[str, str]) -> str:
+    declared = argument.annotation
+    if argument.default:
+        declared += f" = {argument.default}"
+    return f"- `{argument.name}` [{linked(declared, links)}]{{.type}}<br>{argument.meaning}"
+
+
 def entry(name: str, parts: list[Part], links: Mapping[str, str]) -> str:
     """Markdown in which everything wraps, so that a narrow screen cuts nothing off."""
     links = {other: link for other, link in links.items() if other != name}
     blocks = [f"### {name} {{.entry}}"]
     for signature, doc, arguments in parts:
         blocks += [f"::: signature\n{linked(signature, links)}\n:::"] if signature else []
-        items = [
-            f"- `{each.name}` [{linked(each.annotation, links)}]{{.type}} {each.meaning}"
-            for each in arguments
-        ]
+        items = [list_item(each, links) for each in arguments]
         blocks += [doc, "::: arguments\n{}\n:::".format("\n".join(items))] if items else [doc]
     return "\n\n".join(blocks)

@@ -58,6 +58,7 @@ class ShowExports(Processor):
             self.nb.cells.insert(1, mk_cell(f"Notebook: `{file.as_posix()}`", "markdown"))
         for cell in self.nb.cells:
             cell.setdefault("directives_", {})
+            cell.source = cell.source.replace("](../CHANGELOG.md", "](changelog.md")
 
     def cell(self, cell: Any) -> Any:
         directives = cell.directives_.keys()

@@ -11,7 +11,7 @@ CHART = "nbs/speed_up.png"
 
 
 def from_root(markdown: str) -> str:
-    return re.sub(r"\]\((\S+?\.ipynb)", r"](nbs/\1", markdown)
+    return re.sub(r"\]\((\S+?\.ipynb)", r"](nbs/\1", markdown).replace("](../", "](")
 
 
 def cells() -> list[dict[str, Any]]:

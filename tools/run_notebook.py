@@ -14,9 +14,12 @@ if __name__ == "__main__":
     names = {"__name__": "__main__"}
     if sys.argv[2:]:
         multiprocessing.set_start_method(sys.argv[2])
-    for cell in json.loads(notebook.read_text("utf-8"))["cells"]:
+    cells = json.loads(notebook.read_text("utf-8"))["cells"]
+    for cell in cells:
         if cell["cell_type"] == "code":  # As at Python's prompt, an expression's value is shown
             body = ast.Interactive(ast.parse("".join(cell["source"])).body)
             exec(compile(body, notebook.name, "single"), names)
-        elif cell["source"][0].startswith("## "):
-            print(f"\n{cell['source'][0].strip()}")
+        else:  # Each cell's last heading is that of the code which follows
+            headings = [line.strip() for line in cell["source"] if line.startswith(("# ", "## "))]
+            if headings and cell is not cells[-1]:
+                print(f"\n{headings[-1]}")

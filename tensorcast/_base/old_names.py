@@ -35,6 +35,7 @@ RENAMED = {
     "collector._Order": "_collect.results.Order",
     "collector._joined": "_collect.results.joined",
     "packing._Slot": "packing.Slot",
+    "packing.T": "_base.types.BatchT",
     "loader._Source": "_loading.source.Source",
 }
 GONE = ["loader._PackingCollate"]
