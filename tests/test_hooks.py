@@ -163,6 +163,7 @@ CALLS = [
     lambda x, draw: ImageOps.posterize(ImageOps.solarize(x, 99), 3),
     lambda x, draw: v1.functional.adjust_hue(x, draw.uniform(-0.5, 0.5)),
     lambda x, draw: v1.ToPILImage()(v1.PILToTensor()(x).contiguous()),
+    lambda x, draw: v2.functional.permute_channels(x, [2, 0, 1]),
     lambda x, draw: x.convert(draw.choice(ANY_MODE)),
     lambda x, draw: x.convert("RGB"),
     lambda x, draw: x.convert(mode="RGB"),

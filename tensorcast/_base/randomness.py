@@ -11,7 +11,7 @@ import random
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -48,6 +48,7 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 # %% ../../nbs/internals/base/03_randomness.ipynb #b36e1e9e
+@lru_cache(maxsize=1024)
 def is_generator(cls: type) -> bool:
     own = issubclass(cls, random.Random | torch.Generator) or NUMPY_GENERATOR.covers(cls)
     return own and not issubclass(cls, random.SystemRandom)

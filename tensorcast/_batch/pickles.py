@@ -9,14 +9,12 @@ __all__ = ['TensorPickler']
 import io
 import pickle
 from collections.abc import Sequence
-from types import NotImplementedType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.memory import bytes_of
-from .._base.types import Reduced
 from .subclasses import alias, is_decorated, is_dense, metadata_of, with_class
 
 # %% ../../nbs/internals/batch/18_pickles.ipynb #c895d245
@@ -30,7 +28,7 @@ def _tensor(
     return with_class(tensor, *extras) if extras else tensor
 
 # %% ../../nbs/internals/batch/18_pickles.ipynb #09ae4f5a
-def _reduce_tensor(tensor: Tensor) -> Reduced | NotImplementedType:
+def _reduce_tensor(tensor: Tensor) -> Any:
     if type(tensor) is not Tensor and not is_decorated(tensor):
         return NotImplemented
     extras: tuple[Any, ...] = ()

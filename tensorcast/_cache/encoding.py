@@ -10,7 +10,6 @@ import copy
 import pickle
 import sys
 from collections.abc import Mapping
-from types import NotImplementedType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -78,7 +77,7 @@ def _reduce_image(image: "Image") -> tuple[Any, ...]:
     return _image, (type(image), memory_of(core), core.mode, kept)
 
 # %% ../../nbs/internals/cache/50_encoding.ipynb #6cebcdc1
-def _reduce_array(array: NDArray[Any]) -> Reduced | NotImplementedType:
+def _reduce_array(array: NDArray[Any]) -> Any:
     if array.flags.forc or array.dtype.kind not in "biufc":
         return NotImplemented
     layout = layout_like(array.shape, array.strides, array.itemsize, array.ctypes.data)

@@ -10,7 +10,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -93,4 +93,5 @@ def holdings(root: object, most: int = 2000) -> list[Any]:
 
 # %% ../../nbs/internals/cache/55_holdings.ipynb #80ee452f
 def generators_of(root: object, most: int = 2000) -> Generators:
-    return Generators(each for each in holdings(root, most) if is_generator(type(each)))
+    held = holdings(root, most)
+    return Generators(compress(held, map(is_generator, map(type, held))))

@@ -14,14 +14,12 @@ import sys
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
 from operator import methodcaller
-from types import NotImplementedType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.memory import bytes_at
-from .._base.types import Reduced
 from .._batch.objects import set_attributes
 from .._batch.subclasses import alias, has_extras, is_dense, metadata_of, on_data
 from .buffers import Lease, tensor_on
@@ -103,7 +101,7 @@ class Writer(ForkingPickler):
             return on_data(_without_base, obj).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return alias, (alias(obj, Tensor), cls), metadata_of(obj), None, None, set_attributes
 
-    def reduce_data(self, data: Tensor) -> Reduced | NotImplementedType:
+    def reduce_data(self, data: Tensor) -> Any:
         if data.requires_grad or not is_dense(data):
             return NotImplemented
         span = span_of(data)
