@@ -63,17 +63,14 @@ class CachedDataset(Served, Dataset[Any]):
     def __getitem__(self, index: Index) -> Item:
         if isinstance(index, str) and ARROW_DATASET.covers(type(self.dataset)):
             return self.dataset[index]  # A column, and not an item
-        return self._fetch_cache.one_by_one([index], self._finish())[0]
+        return self._fetch_cache.one_by_one([index], _finisher(self))[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         if type(self).__getitem__ is not CachedDataset.__getitem__:
             return [self[index] for index in indices]
         asked = self if type(self) is CachedDataset else None  # A subclass may keep the items
-        items: list[Any] = self._fetch_cache.batch(indices, self._finish(), asked)
+        items: list[Any] = self._fetch_cache.batch(indices, _finisher(self), asked)
         return items
-
-    def _finish(self) -> Callable[[Any], Any] | None:
-        return None if self.transform is None else self._transformed
 
     def _transformed(self, item: Item) -> Item:
         transform: Any = self.transform
@@ -118,9 +115,8 @@ class CachedDataset(Served, Dataset[Any]):
         else:
             super().__setattr__(name, value)
 
-    def __reduce_ex__(
-        self, protocol: SupportsIndex
-    ) -> tuple[Any, ...]:  # The default trusts `__class__`
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        "The default trusts `__class__`."
         return object.__new__, (type(self),), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,6 +143,10 @@ def _options_of(cached: CachedDataset) -> Options:
     "The pickles of release 0.2.0 have only the first two."
     stored = {key: vars(cached)[f"_{key}"] for key in Options._fields if f"_{key}" in vars(cached)}
     return Options(**stored)
+
+# %% ../nbs/api/03_cache.ipynb #98175ed5
+def _finisher(cached: CachedDataset) -> Callable[[Item], Item] | None:
+    return None if cached.transform is None else cached._transformed
 
 # %% ../nbs/api/03_cache.ipynb #a77b2418
 def _own_copy(item: Item) -> Item:

@@ -55,7 +55,7 @@ class CacheItems(Callback):  # type: ignore[misc]
         self.max_bytes = options.max_bytes
         self._caches = _Caches(options)
 
-    def __setattr__(self, name: str, value: Batch) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         if name == "learn" and self.learn is not None:
             self.learn.__dict__.pop("all_batches", None)
         joins_a_learner = name == "learn" and value is not None
@@ -121,7 +121,7 @@ class CastToTensor(StockCastToTensor):  # type: ignore[misc]
         # by then belongs to the callback that came back.
         return "removed_cast_to_tensor" if self._removed else "cast_to_tensor"
 
-    def __setattr__(self, name: str, value: Batch) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         if name != "learn":  # Adding or removing a callback only sets its `learn`
             self.__dict__[name] = value
         elif value is not None:

@@ -35,9 +35,8 @@ class PooledCollate(Pooling):
         cls = type(vars(self).get("collate_fn"))
         return type(self) if package_of(cls) in sys.stdlib_module_names else cls
 
-    def __reduce_ex__(
-        self, protocol: SupportsIndex
-    ) -> tuple[Any, ...]:  # The default trusts `__class__`
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        "The default trusts `__class__`."
         return object.__new__, (type(self),), self.__getstate__()
 
     def __getattr__(self, name: str) -> Any:

@@ -49,9 +49,8 @@ class TypedTensor(Tensor, Explaining):
         data: Any,  # A tensor, whose storage is shared, or anything that `as_tensor` takes
         **metadata: Any,  # Attributes of the tensor, which the results of its ops inherit
     ) -> Self:
-        if taken := [
-            name for name in metadata if hasattr(Tensor, name) or name in TypedTensor._special
-        ]:
+        taken = [name for name in metadata if hasattr(Tensor, name) or name in TypedTensor._special]
+        if taken:
             raise TensorcastError(
                 f"`{taken[0]}` means something to every tensor, so it cannot be metadata. Choose "
                 "another name, or set it on the data first."

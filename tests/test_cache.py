@@ -508,3 +508,17 @@ def test_files_go_with_the_dataset_while_another_loaders_worker_lives(temp):
     del dataset
     assert not caches(temp)
     assert len(list(iterator)) == 9
+
+
+def test_each_item_of_a_subclass_of_subset_is_transformed_before_the_next_is_made():
+    class Split(torch.utils.data.Subset):
+        pass
+
+    class Refills:
+        buffer = torch.zeros(1)
+
+        def __getitem__(self, index):
+            return self.buffer.fill_(index)
+
+    dataset = CachedDataset(Split(Refills(), range(4)), torch.clone)
+    assert torch.cat(dataset.__getitems__([0, 1, 2, 3])).tolist() == [0, 1, 2, 3]

@@ -19,6 +19,7 @@ from tensorcast import (
     TensorcastError,
     TensorcastWarning,
     collate,
+    speed_up,
 )
 from tensorcast._collect import gathering
 
@@ -248,7 +249,8 @@ def test_a_dataset_that_sorts_its_reads(workers):
 
     data = Sorts(range(11))
     assert collected(DataLoader(data, 4, num_workers=workers)) == list(range(11))
-    for loader in (DataLoader(data, 4, sampler=ORDER), DataLoader(Subset(data, ORDER), 4)):
+    loaders = [DataLoader(data, 4, sampler=ORDER), DataLoader(Subset(data, ORDER), 4)]
+    for loader in [*loaders, *map(speed_up, loaders)]:
         with pytest.raises(TensorcastError, match=r"changes the samples' order.*ids="):
             collected(loader)
 

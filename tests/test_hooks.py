@@ -709,3 +709,10 @@ def test_a_png_with_international_text_is_remembered(tmp_path):
             assert folder.pil_loader(path).tobytes() == noise(0).tobytes()
 
     assert [decodes(fetch) for _ in range(3)] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("resample", [Image.NEAREST, Image.BILINEAR])
+@pytest.mark.parametrize("is_animated", [False, True])
+def test_a_rotation_has_the_info_from_before_loading(resample, is_animated, either_way):
+    data = encoded(noise(0), "WEBP", save_all=is_animated, append_images=[noise(1)])
+    twice(lambda: Image.open(io.BytesIO(data)).rotate(30, resample).info)

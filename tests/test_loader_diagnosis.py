@@ -531,6 +531,7 @@ def test_the_line_is_named_for_opencvs_decoding_whatever_follows_it(tmp_path, mo
 
     class Masked(Sleepy):
         def __getitem__(self, index):
+            time.sleep(0.0002)  # No remedy is tried for a batch that takes a millisecond
             out = steps(image=cv2.imread(str(files[index])), mask=np.zeros((30, 30), "u1"))
             return out["image"], out["mask"].long()
 

@@ -78,7 +78,7 @@ class Group:
         self, count: int = 0, weight: Weight = 0.0, unit: Weight = 0.0, scale: float | None = None
     ) -> None:
         self.count = count
-        self.weight = weight  # So far
+        self.weight = weight  # Of the micro-batches so far
         self.unit = unit  # The weight that the gradients so far have been divided by
         self.scale = scale  # The loss scale when it began. A new one waits for the next group
         self.last: bool | None = None  # `None` until `autocast` is entered for a micro-batch

@@ -19,7 +19,7 @@ def caller_in(
     frame = above.f_back if above else sys._getframe(1)
     while frame is not None:
         is_named = not functions or frame.f_code.co_name in functions
-        if is_named and frame.f_globals.get("__name__", "").endswith(modules):
+        if is_named and str(frame.f_globals.get("__name__")).endswith(modules):
             return frame
         frame = frame.f_back
     return None

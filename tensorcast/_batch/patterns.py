@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from torch import Tensor
 
 from .._base.arguments import as_count
-from .._base.types import Batch, Item
+from .._base.types import Batch
 from .globs import Match, Place, Places
 from .outline import Node, outline
 from .walk import Rule, Walk
@@ -170,7 +170,7 @@ def _as_fill(value: Any) -> Any:
 
 # %% ../../nbs/internals/batch/17_patterns.ipynb #20be34f1
 @lru_cache(maxsize=256)
-def _padding(pad: Any, samples: list[Item], shared: Any) -> Patterns:
+def _padding(pad: Any, samples: Pattern, shared: Pattern) -> Patterns:
     return Patterns(pad=by_pattern("pad", dict(pad), _as_fill), samples=samples, shared=shared)
 
 # %% ../../nbs/internals/batch/17_patterns.ipynb #d486fda7

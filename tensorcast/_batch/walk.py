@@ -6,7 +6,7 @@
 __all__ = ['Path', 'NOT_HANDLED', 'MAX_DEPTH', 'extend', 'unchanged', 'Rule', 'cycle_error', 'Walk', 'tensors_in']
 
 # %% ../../nbs/internals/batch/15_walk.ipynb #67ef6e9b
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -207,7 +207,7 @@ class Walk:
         return node
 
     def close(
-        self, node: Batch, kind: Kind, keys: Sequence[Any], results: Any, changed: bool
+        self, node: Batch, kind: Kind, keys: Collection[Any] | None, results: Any, changed: bool
     ) -> Batch:
         "The result for a container, from the results for its children."
         if not changed:

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import distributed
 
-from .._base.types import Batch
 from .._batch.pickles import TensorPickler
 from ..errors import TensorcastError
 
@@ -54,7 +53,7 @@ class Ranks:
         if self.own < 0:
             raise TensorcastError("this process is not in the Collector's `group`.")
 
-    def exchange(self, value: Batch, to: int | None = None) -> list[Any]:
+    def exchange(self, value: object, to: int | None = None) -> list[Any]:
         "Each rank's `value`. With `to`, the other ranks get `None`s."
         values: list[Any] = [None] * self.count
         if self.count == 1:

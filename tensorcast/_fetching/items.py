@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
 from .._base.randomness import Generators
 from .._base.types import AnyDataset, Index, Item
@@ -106,7 +106,9 @@ class WholeItems:
     def _key(self, index: Index) -> bytes:
         if type(index) is int or isinstance(index, Integral):
             index = inside_subsets(self.dataset, index)[1]
-        elif type(self.dataset) is Subset:  # Another fold's would look the same
+        elif (
+            inside_subsets(self.dataset)[0] is not self.dataset
+        ):  # Another fold's would look the same
             index = os.urandom(16)
         if type(index) is int or isinstance(index, Integral):
             return key_for((self.identity.label, int(index)))

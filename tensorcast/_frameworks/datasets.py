@@ -11,14 +11,21 @@ from torch.utils.data import Subset
 from .._base.types import AnyDataset, Index
 
 # %% ../../nbs/internals/frameworks/46_datasets.ipynb #4e1354a0
+def _fetches_as_a_subset(dataset: AnyDataset) -> bool:
+    cls = type(dataset)
+    if not issubclass(cls, Subset):
+        return False
+    return cls.__getitem__ is Subset.__getitem__ and cls.__getitems__ is Subset.__getitems__
+
+# %% ../../nbs/internals/frameworks/46_datasets.ipynb #e8d6bcb7
 def inside_subsets(
     dataset: AnyDataset,
     index: Index = None,
     *,
-    subclasses: bool = False,  # Look through those too, although they may change the items
+    subclasses: bool = False,  # Also those with a fetch of their own, which may change the items
 ) -> tuple[AnyDataset, Index]:
     "The dataset inside any `Subset`, and the index there."
-    while type(dataset) is Subset or (subclasses and isinstance(dataset, Subset)):
+    while _fetches_as_a_subset(dataset) or (subclasses and isinstance(dataset, Subset)):
         if index is not None:
             index = dataset.indices[index]
         dataset = dataset.dataset

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._base.torch_private import has_lost_a_worker
-from .._base.types import Batch, Item
+from .._base.types import Batch
 from .._convert.conversion import with_ready_copies
 from .._convert.hooks import BEFORE, Steps, has_no_hooks, settled
 from .._frameworks.views import view_of
@@ -181,7 +181,7 @@ class LoaderIterator(Iterator[Any]):
             return settled(transfer).whole.apply(given)
         return result
 
-    def __next__(self) -> Item:
+    def __next__(self) -> Batch:
         fetcher = self.fetcher
         if fetcher is None:
             if self.cut_short:

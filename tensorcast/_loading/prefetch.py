@@ -59,7 +59,7 @@ class ReadyCopies(TorchFunctionMode):
         self.device = device
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}  # With the originals
 
-    def is_target(self, value: Batch) -> bool:
+    def is_target(self, value: object) -> bool:
         is_device = isinstance(value, torch.device | str)
         return is_device and str(value).partition(":")[0] == self.device.type
 

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from .._base.types import Batch
 from .._batch.outline import equal, outline
 
 # %% ../../nbs/internals/metadata/25_per_sample.ipynb #444f67dc
@@ -49,7 +48,7 @@ class _Absent:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, tensor: Tensor, cls: type) -> Any:
+    def __get__(self, tensor: Tensor | None, cls: type) -> Any:
         if tensor is not None and (reason := reasons(vars(tensor)).get(self.name)):
             raise AttributeError(
                 f"the samples' `{self.name}` is gone, since {reason}. Read it before that."
@@ -87,7 +86,7 @@ def picked(metadata: Metadata, index: int | slice | Sequence[int]) -> Metadata:
     return _made_of(metadata | chosen, {} if isinstance(index, int) else chosen, reasons(metadata))
 
 # %% ../../nbs/internals/metadata/25_per_sample.ipynb #5f2dd725
-def _is_same(first: Batch, second: Batch) -> bool:
+def _is_same(first: object, second: object) -> bool:
     if type(first) in (str, int):
         return type(first) is type(second) and bool(first == second)
     return first is second or equal(outline(first), outline(second))
@@ -118,7 +117,7 @@ def joined(parts: Sequence[Metadata], counts: Sequence[int] | None) -> Metadata:
     return _made_of(shared, own, gone)
 
 # %% ../../nbs/internals/metadata/25_per_sample.ipynb #fabfbffc
-def differs(name: str, value: Batch, other: Metadata) -> bool:
+def differs(name: str, value: object, other: Metadata) -> bool:
     "Whether `other` has another value of this attribute, or has lost its own."
     return not _is_same(value, other[name]) if name in other else name in reasons(other)
 

@@ -168,8 +168,9 @@ def _transform(
     colour = 0 if fillcolor is None else fillcolor
     info = image.info.copy()  # Pillow copies it before it loads the file, which may add to it
     result = _transformed(fetch, image, tuple(size), tuple(map(float, data)), resample, colour)
-    if result is not NotImplemented:
-        result.info = info
+    if result is NotImplemented:
+        result = stock(image, size, method, data, resample, fill, fillcolor)
+    result.info = info
     return result
 
 # %% ../../nbs/internals/pillow/72_geometry.ipynb #ec03cea9

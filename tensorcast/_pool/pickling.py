@@ -148,7 +148,7 @@ class _Fields(NamedTuple):
         index: int,
         offset: int,
         nbytes: int,
-        dtype: torch.dtype,
+        dtype: Any,  # NumPy's
         shape: Sequence[int],
         order: str,
     ) -> Any:

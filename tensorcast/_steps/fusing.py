@@ -102,7 +102,7 @@ def _make_table(conversions: Sequence[Any], form: _Form) -> _Table | None:
 _TABLES: dict[object, _Table | None] = {}
 
 
-def _numbers(value: Item) -> object:
+def _numbers(value: Any) -> object:
     "A mean or a deviation, as part of a key."
     if (
         type(value) in (Tensor, np.ndarray)
