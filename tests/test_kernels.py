@@ -93,6 +93,20 @@ def test_torchs_resize(mode):
         np.testing.assert_array_equal(found, expected[0].numpy())
 
 
+def test_any_part_of_a_padded_image_is_pillows():
+    draw = random.Random(0)
+    for _ in range(400):
+        planes = random_planes(draw)
+        fill = np.uint8([draw.randrange(256) for _ in range(draw.choice([1, 3]))])
+        x, y = (draw.choice([0, 4, -4, draw.randint(-400, 400)]) for _ in range(2))
+        left, top = draw.randrange(40), draw.randrange(40)
+        box = left, top, left + draw.choice(SIDES), top + draw.choice(SIDES)
+        canvas = image_of(np.tile(fill[:, None, None], (1, box[3], box[2]))).convert("RGB")
+        canvas.paste(image_of(planes), (x, y))
+        expected = planes_of(canvas.crop(box))[: max(len(planes), len(fill))]
+        np.testing.assert_array_equal(ops.placed(planes, x, y, fill, box), expected)
+
+
 def test_copies_and_tables():
     draw, tables = random.Random(0), np.random.default_rng(0).random((3, 256), np.float32)
     for _ in range(300):

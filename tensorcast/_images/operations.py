@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['Tables', 'Colour', 'Matrix', 'NEAREST', 'BILINEAR', 'BICUBIC', 'roughly_interpolated', 'resized',
-           'resized_as_by_torch', 'nearest', 'interpolated', 'mapped', 'histogram', 'stretching', 'equalising',
-           'blended', 'to_grey', 'to_hsv', 'from_hsv', 'jittered', 'filtered', 'blurred', 'blurred_separably']
+           'resized_as_by_torch', 'placed', 'nearest', 'interpolated', 'mapped', 'histogram', 'stretching',
+           'equalising', 'blended', 'to_grey', 'to_hsv', 'from_hsv', 'jittered', 'filtered', 'blurred',
+           'blurred_separably']
 
 # %% ../../nbs/internals/images/93_operations.ipynb #22da8c95
 from collections.abc import Callable
@@ -52,6 +53,21 @@ def resized_as_by_torch(planes: Planes, size: Size, is_cubic: bool, box: Box) ->
         torch.from_numpy(planes.copy())[None], size[::-1], mode=mode, antialias=True
     )
     return cast(Planes, result[0].contiguous().numpy())
+
+# %% ../../nbs/internals/images/93_operations.ipynb #bfca2ada
+@kernel("padding", "copies.placed", trials.each_padding)
+def placed(planes: Planes, x: int, y: int, fill: Colour, box: Box) -> Planes:
+    "A box of a canvas of one colour, on which the planes lie with their corner at `x` and `y`."
+    left, top, right, bottom = box
+    channels, height, width = planes.shape
+    result = np.zeros((max(channels, len(fill)), bottom - top, right - left), np.uint8)
+    if any(fill.data):
+        result[:] = fill[:, None, None]
+    x -= left
+    y -= top
+    seen = planes[:, max(-y, 0) : max(bottom - top - y, 0), max(-x, 0) : max(right - left - x, 0)]
+    result[:, max(y, 0) : max(y + height, 0), max(x, 0) : max(x + width, 0)] = seen
+    return result
 
 # %% ../../nbs/internals/images/93_operations.ipynb #39b6ee4f
 def _transformed(planes: Planes, matrix: Matrix, fill: Colour, box: Box, resample: int) -> Planes:

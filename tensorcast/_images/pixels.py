@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['pixels_from', 'Source', 'Held', 'Flat', 'Decoded', 'Pixels', 'whole', 'Deferred', 'Computed', 'resized_part',
-           'placed', 'Mapped', 'through']
+           'Mapped', 'through']
 
 # %% ../../nbs/internals/images/94_pixels.ipynb #5491a969
 import sys
@@ -182,20 +182,6 @@ class Computed:
 # %% ../../nbs/internals/images/94_pixels.ipynb #d6b7374c
 def resized_part(pixels: Pixels, size: Size, is_cubic: bool, box: Box) -> Planes:
     return resized(pixels.own_planes(), size, is_cubic, box)
-
-# %% ../../nbs/internals/images/94_pixels.ipynb #028a851a
-def placed(planes: Planes, x: int, y: int, fill: Colour, box: Box) -> Planes:
-    "A box of a canvas of one colour, on which the planes lie with their corner at `x` and `y`."
-    left, top, right, bottom = box
-    channels, height, width = planes.shape
-    result = np.zeros((max(channels, len(fill)), bottom - top, right - left), np.uint8)
-    if any(fill.data):
-        result[:] = fill[:, None, None]
-    x -= left
-    y -= top
-    seen = planes[:, max(-y, 0) : max(bottom - top - y, 0), max(-x, 0) : max(right - left - x, 0)]
-    result[:, max(y, 0) : max(y + height, 0), max(x, 0) : max(x + width, 0)] = seen
-    return result
 
 # %% ../../nbs/internals/images/94_pixels.ipynb #3a9720a1
 def _mapped_part(planes: Planes, tables: Tables, box: Box) -> Planes:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tensorcast._kernels.compiling import (
     BOX,
+    COLOUR,
     DENSE,
     Bytes,
     Floats,
@@ -28,7 +29,7 @@ from tensorcast._kernels.compiling import (
 Matrix: TypeAlias = tuple[float, float, float, float, float, float]
 Box: TypeAlias = tuple[int, int, int, int]
 Places: TypeAlias = NDArray[int32]
-_ARGUMENTS = f"{DENSE}, UniTuple(f8, 6), Array(u1, 1, 'C', readonly=True), {BOX}"
+_ARGUMENTS = f"{DENSE}, UniTuple(f8, 6), {COLOUR}, {BOX}"
 
 
 @helper

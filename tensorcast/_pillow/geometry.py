@@ -27,10 +27,11 @@ from tensorcast._images.operations import (
     Matrix,
     interpolated,
     nearest,
+    placed,
     resized,
     roughly_interpolated,
 )
-from .._images.pixels import Computed, Decoded, Flat, Pixels, placed, resized_part, whole
+from .._images.pixels import Computed, Decoded, Flat, Pixels, resized_part, whole
 from tensorcast._pillow.deferring import (
     are_moderate,
     are_whole,

@@ -21,8 +21,8 @@ from .._base.foreign import Foreign
 from .._base.types import Step
 from .._hooks.scope import Fetch, unhooked
 from .._images.arrays import Box, Size, interleaved
-from .._images.operations import Colour, resized_as_by_torch
-from .._images.pixels import Held, Pixels, pixels_from, placed, whole
+from .._images.operations import Colour, placed, resized_as_by_torch
+from .._images.pixels import Held, Pixels, pixels_from, whole
 from .._pillow.geometry import resized_pixels
 
 # It gives `None`, before any draw, where the step would pad or raise.
