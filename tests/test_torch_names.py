@@ -33,7 +33,7 @@ FOREIGN = {
     "loaders": "_snapshot _worker_snapshots",
     "samplers": "_batch_sampler",
     "fastai": "_cache _pending _resolved _resolver _DataLoader__idxs _device _get_sz _tensor_cls",
-    "accelerate": "_is_accelerate_prepared _drop_last",
+    "accelerate": "_is_accelerate_prepared _drop_last _prepare_one",
     "lightning": "_accelerator_connector _active_loop _combined_loader _dataloader "
     "_current_fx_name _data_connector _prepare_dataloader _num_iter_calls",
     "transformers": "_eval_dataloaders",
