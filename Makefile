@@ -18,9 +18,8 @@ demo: $(VENV)/.demo
 	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/cast_to_tensor.ipynb
 	@$(BIN)/python -W ignore::FutureWarning tools/run_notebook.py nbs/tutorials/00_slow_loader.ipynb $(START)
 
-# A fork beside another thread can hang its child. A test that times out prints each process's
-# stack, and runs once more. No other failure does.
-PYTEST := pytest --numprocesses 2 --dist loadgroup --timeout 400 --reruns 1 --only-rerun Timeout -rfER
+# A fork beside another thread can hang its child. A test that times out prints each process's stack.
+PYTEST := pytest --numprocesses 2 --dist loadgroup --timeout 400 -rfER
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow and not gpu" $(ARGS)
 

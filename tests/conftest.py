@@ -15,7 +15,7 @@ torch.set_num_threads(1)
 multiprocessing.set_start_method("fork", force=True)
 # Each notebook runs in a fork of one process that has imported these. fastai is not among them,
 # since it patches torch.
-PRELOADED = "torch._dynamo torchvision matplotlib.pyplot pytest execnb.shell nbdev.test"
+PRELOADED = "torch._dynamo torchvision matplotlib.pyplot pytest execnb.shell nbdev.test tensorcast"
 multiprocessing.set_forkserver_preload(PRELOADED.split())
 
 

@@ -275,6 +275,8 @@ def test_the_pass_goes_on_after_a_datasets_error(device, options):
     loader, expected = DeviceLoader(original, device), [*range(6), "error", *range(8, 12)]
     assert skipping_errors(loader, KeyError) == skipping_errors(loader, KeyError) == expected
     assert skipping_errors(original, KeyError) == expected
+    if original.persistent_workers:  # torch's error left a cycle, whose collection would take 5 s
+        original._iterator._shutdown_workers()
 
 
 def test_a_loop_that_skips_errors_ends_after_a_dead_worker():
