@@ -41,6 +41,13 @@ class Page(HTMLParser):
         self.links += [value for name, value in attrs if name in ("href", "src") and value]
 
 
+def changelog_page() -> str:
+    """The changelog, with its heading as the page's title, and with links within the site."""
+    heading, _, changes = (ROOT / "CHANGELOG.md").read_text("utf-8").partition("\n")
+    title = heading.removeprefix("# ")
+    return f"---\ntitle: {title}\n---\n" + changes.replace("](nbs/", "](")
+
+
 def finished(html: str) -> str:
     """A page that a narrow screen can show whole. `styles.scss` does the rest."""
     page = BeautifulSoup(WIDGET_SCRIPTS.sub("", html), "html.parser")
@@ -92,8 +99,7 @@ if __name__ == "__main__":
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     nbdev = Path(sys.executable).with_name("nbdev-proc-nbs")
     subprocess.run([nbdev], cwd=ROOT, env=environment, check=True)
-    changes = (ROOT / "CHANGELOG.md").read_text("utf-8")
-    (ROOT / "_proc/changelog.md").write_text(changes.replace("](nbs/", "]("), "utf-8")
+    (ROOT / "_proc/changelog.md").write_text(changelog_page(), "utf-8")
     subprocess.run(["quarto", "render", "--quiet"], cwd=ROOT / "_proc", check=True)
     shutil.rmtree(SITE, ignore_errors=True)
     shutil.move(ROOT / "_proc/_docs", SITE)
