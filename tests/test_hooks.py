@@ -102,6 +102,8 @@ def table(image, draw):
 
 def as_array(image):
     array = np.asarray(image)
+    if array.dtype == object:  # Of a closed file, in Pillow 11. Its bytes are an address
+        return array.shape, array.item() is image
     return (
         array.shape,
         array.dtype,

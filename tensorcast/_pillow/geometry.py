@@ -166,9 +166,11 @@ def _transform(
         return NotImplemented
     if image.mode not in ("RGB", "L") or not (is_size(size) and isinstance(resample, int)):
         return NotImplemented
+    if type(size) is not tuple:  # Some releases of Pillow refuse a list
+        return NotImplemented
     colour = 0 if fillcolor is None else fillcolor
     info = image.info.copy()  # Pillow copies it before it loads the file, which may add to it
-    result = _transformed(fetch, image, tuple(size), tuple(map(float, data)), resample, colour)
+    result = _transformed(fetch, image, size, tuple(map(float, data)), resample, colour)
     if result is NotImplemented:
         result = stock(image, size, method, data, resample, fill, fillcolor)
     result.info = info
