@@ -718,3 +718,16 @@ def test_a_png_with_international_text_is_remembered(tmp_path):
 def test_a_rotation_has_the_info_from_before_loading(resample, is_animated, either_way):
     data = encoded(noise(0), "WEBP", save_all=is_animated, append_images=[noise(1)])
     twice(lambda: Image.open(io.BytesIO(data)).rotate(30, resample).info)
+
+
+def test_a_rotation_shares_a_list_in_the_info_only_if_pillows_does():
+    load_kernels()
+    data = encoded(noise(0), "PNG")
+
+    def steps_of_the_source():
+        image = Image.open(io.BytesIO(data))
+        image.info["steps"] = []
+        image.rotate(30, Image.BILINEAR).info["steps"].append("rotated")
+        return image.info["steps"]
+
+    twice(steps_of_the_source)

@@ -169,7 +169,8 @@ def _transform(
     if type(size) is not tuple:  # Some releases of Pillow refuse a list
         return NotImplemented
     colour = 0 if fillcolor is None else fillcolor
-    info = image.info.copy()  # Pillow copies it before it loads the file, which may add to it
+    # Pillow's own copy. It makes one before it loads the file, which may add to the info.
+    info = image._new(image).info  # type: ignore[arg-type]
     result = _transformed(fetch, image, size, tuple(map(float, data)), resample, colour)
     if result is NotImplemented:
         result = stock(image, size, method, data, resample, fill, fillcolor)
