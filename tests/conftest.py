@@ -2,8 +2,10 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import random
 import signal
 
+import numpy as np
 import pytest
 import torch
 
@@ -21,6 +23,8 @@ multiprocessing.set_forkserver_preload(PRELOADED.split())
 
 @pytest.fixture(autouse=True)
 def _seed():
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
 
 
