@@ -31,6 +31,7 @@ Matrix: TypeAlias = tuple[float, ...]  # Six numbers, as for Pillow's affine tra
 NEAREST = 0  # Pillow's numbers
 BILINEAR = 2
 BICUBIC = 3
+_ROUNDINGS = 0.5, 0.0  # What a blend adds before it rounds down
 
 
 def _image(planes: Planes, mode: str = "RGB") -> "Image":
@@ -120,7 +121,7 @@ def _tables_by(operation: Callable[["Image"], Any], planes: Planes) -> Tables:
     return entries.astype(np.uint8).reshape(-1, 256)
 
 # %% ../../nbs/internals/images/93_operations.ipynb #47a8d93c
-@kernel("autocontrast", "colour.stretching", trials.each_contrast)
+@kernel("autocontrast", "colour.stretching", trials.each_contrast, forms=(True, False))
 def stretching(planes: Planes) -> Tables:
     from PIL.ImageOps import autocontrast
 
@@ -134,7 +135,7 @@ def equalising(planes: Planes) -> Tables:
     return _tables_by(equalize, planes)
 
 # %% ../../nbs/internals/images/93_operations.ipynb #f95d2325
-@kernel("blending", "colour.blended", trials.each_blend)
+@kernel("blending", "colour.blended", trials.each_blend, forms=_ROUNDINGS)
 def blended(first: Planes, second: Planes, share: float) -> Planes:
     from PIL.Image import blend
 
@@ -157,7 +158,7 @@ def from_hsv(planes: Planes) -> Planes:
     return planes_of(_image(planes, "HSV").convert("RGB").im)
 
 # %% ../../nbs/internals/images/93_operations.ipynb #3e52f9a5
-@kernel("ColorJitter", "jitter.jittered", trials.each_jitter)
+@kernel("ColorJitter", "jitter.jittered", trials.each_jitter, forms=_ROUNDINGS)
 def jittered(planes: Planes, order: tuple[int, ...], factors: tuple[float, ...]) -> Planes:
     "A factor that is NaN leaves its step out."
     from torchvision.transforms import ColorJitter

@@ -60,8 +60,8 @@ def histogram(planes: Bytes) -> NDArray[np.int64]:
     return result
 
 # %% ../../nbs/internals/kernels/94_colour.ipynb #936575ac
-@compiled(f"u1[:, :, ::1]({DENSE}, {DENSE}, f4)")
-def blended(first: Bytes, second: Bytes, share: float) -> Bytes:
+@compiled(f"u1[:, :, ::1](f4, {DENSE}, {DENSE}, f4)")
+def blended(rounding: float, first: Bytes, second: Bytes, share: float) -> Bytes:
     "`share` is that of `second`, and may lie beyond 0 and 1. Either may be one plane for three."
     _, height, width = first.shape
     result = np.empty((max(len(first), len(second)), height, width), uint8)
@@ -71,7 +71,7 @@ def blended(first: Bytes, second: Bytes, share: float) -> Bytes:
         target = result[channel].reshape(height * width)
         for place in range(len(target)):
             base = float32(start[place])
-            target[place] = to_byte(base + share * (float32(end[place]) - base))
+            target[place] = to_byte(base + share * (float32(end[place]) - base) + rounding)
     return result
 
 # %% ../../nbs/internals/kernels/94_colour.ipynb #afe3a27d
@@ -92,8 +92,8 @@ def to_grey(planes: Bytes) -> Bytes:
     return result
 
 # %% ../../nbs/internals/kernels/94_colour.ipynb #0a770e10
-@compiled(f"u1[:, ::1]({DENSE})")
-def stretching(planes: Bytes) -> Bytes:
+@compiled(f"u1[:, ::1](boolean, {DENSE})")
+def stretching(divides_last: bool, planes: Bytes) -> Bytes:
     "The tables that take each plane's darkest byte to 0, and its lightest to 255."
     tables = np.empty((len(planes), 256), uint8)
     for channel in range(len(planes)):
@@ -102,10 +102,14 @@ def stretching(planes: Bytes) -> Bytes:
         for place in range(len(source)):
             darkest = min(darkest, source[place])
             lightest = max(lightest, source[place])
-        scale = 255.0 / (lightest - darkest) if lightest > darkest else 1.0
-        offset = -float(darkest) * scale if lightest > darkest else 0.0
+        low = float(darkest) if lightest > darkest else 0.0
+        spread = lightest - low if lightest > darkest else 255.0
+        scale = 255.0 / spread
         for value in range(256):
-            tables[channel, value] = to_byte(value * scale + offset)
+            if divides_last:
+                tables[channel, value] = to_byte((value - low) * 255.0 / spread)
+            else:
+                tables[channel, value] = to_byte(value * scale - low * scale)
     return tables
 
 # %% ../../nbs/internals/kernels/94_colour.ipynb #9d49f96c

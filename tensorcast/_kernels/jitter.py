@@ -37,8 +37,10 @@ def _turned(planes: Bytes, turn: float) -> Bytes:
     return from_hsv(hsv)
 
 # %% ../../nbs/internals/kernels/98_jitter.ipynb #233f997b
-@compiled(f"u1[:, :, ::1]({DENSE}, UniTuple(intp, 4), UniTuple(f8, 4))")
-def jittered(planes: Bytes, order: tuple[int, ...], factors: tuple[float, ...]) -> Bytes:
+@compiled(f"u1[:, :, ::1](f4, {DENSE}, UniTuple(intp, 4), UniTuple(f8, 4))")
+def jittered(
+    rounding: float, planes: Bytes, order: tuple[int, ...], factors: tuple[float, ...]
+) -> Bytes:
     "A step whose factor is NaN is left out. Saturation and hue do nothing to one plane."
     _, height, width = planes.shape
     result = planes.copy()
@@ -48,9 +50,9 @@ def jittered(planes: Bytes, order: tuple[int, ...], factors: tuple[float, ...]) 
             continue
         if step in (BRIGHTNESS, CONTRAST):
             flat = np.full((1, height, width), _level(result, step), np.uint8)
-            result = blended(flat, result, factor)
+            result = blended(rounding, flat, result, factor)
         elif len(result) == 3 and step == SATURATION:
-            result = blended(to_grey(result), result, factor)
+            result = blended(rounding, to_grey(result), result, factor)
         elif len(result) == 3:
             result = _turned(result, factor)
     return result
