@@ -20,7 +20,7 @@ from fastai.text import all as text
 from fastai.vision import all as vision
 from fastai.vision.all import Resize
 from launch import run_checks, torchrun
-from pictures import decodes
+from pictures import decodes, new_cache
 from torch import nn
 
 from tensorcast import DeviceLoader, TensorcastError, TensorcastWarning, named_tensors
@@ -192,6 +192,18 @@ PIPELINES = {
 @pytest.mark.slow
 def test_any_item_transforms(name, version, files):
     compare(lambda: loaders(files, PIPELINES[name]()), callback=CacheItems(version=version))
+
+
+@pytest.mark.parametrize("pad_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("corner", [(0, 0), (16, 0), (0, 12), (20, 0)])
+def test_a_crop_has_the_info_of_fastais(pad_mode, corner, files):
+    def cropped():
+        image = vision.PILImage.create(files[0]).crop_pad(8, corner, pad_mode=pad_mode)
+        return type(image), image.info, image.tobytes()
+
+    with new_cache().fetching(1):
+        found = cropped()
+    assert found == cropped()
 
 
 def test_later_epochs_run_the_getters_and_decode_nothing(files):

@@ -83,7 +83,7 @@ class _Call(NamedTuple):
     cls: "type[ImageFile]"
     frame: int
     mode: str  # These four are as `draft` has left them
-    size: Size
+    size: Size  # A TIFF's is from before it is turned
     tiles: list[Any]
     settings: tuple[Any, ...]
     takes_truncated: bool
@@ -91,6 +91,8 @@ class _Call(NamedTuple):
     def _twin(self, data: bytes) -> "ImageFile":
         twin: Any = self.cls(io.BytesIO(data))
         twin.seek(self.frame)
+        if twin.tile != self.tiles and not self.settings:  # `draft` sets both
+            raise LookupError("the image is not a frame of this file, but lies inside one")
         twin._mode = self.mode
         twin._size = self.size
         twin.tile = [*self.tiles]
@@ -135,12 +137,9 @@ def _source(
     return source
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #a45f040d
-def _core(
-    fetch: Fetch, image: "Image", call: _Call, data: bytes, key: bytes, entry: Entry | None
-) -> Core:
+def _core(fetch: Fetch, call: _Call, data: bytes, key: bytes, entry: Entry | None) -> Core:
     if call.mode in ("RGB", "L"):
-        size = getattr(image, "_tile_size", call.size)  # A TIFF's, before it is turned
-        pixels = whole(_source(fetch, key, entry, size, partial(call.planes, data)), call.mode)
+        pixels = whole(_source(fetch, key, entry, call.size, partial(call.planes, data)), call.mode)
         return Deferred(pixels) if can_defer() else core_of(pixels.planes())
     if entry:
         return core_with(array_in(entry), call.mode)
@@ -151,13 +150,13 @@ def _core(
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #41082db5
 def _give_core(fetch: Fetch, image: "ImageFile", data: bytes) -> bool:
-    "Give the image the core that decoding would. Say no if Pillow is to decode it."
+    "Give the image the core that decoding would. Say no if the store has no room for it."
     takes_truncated = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES
     call = _Call(
         type(image),
         image.tell(),
         image.mode,
-        image._size,
+        getattr(image, "_tile_size", None) or image._size,
         image.tile,
         image.decoderconfig,
         takes_truncated,
@@ -167,10 +166,7 @@ def _give_core(fetch: Fetch, image: "ImageFile", data: bytes) -> bool:
     if entry is None and fetch.store.is_full:
         fetch.nbytes += len(image.getbands()) * image.width * image.height
         return False
-    try:
-        image.im = _core(fetch, image, call, data, key, entry)
-    except Exception:
-        return False
+    image.im = _core(fetch, call, data, key, entry)
     fetch.facts.add(("remembered", "Pillow's decoding"))
     if can_defer():
         defer(fetch, image)
@@ -226,6 +222,17 @@ def _file_to_decode(fetch: Fetch, image: Any) -> bytes | None:
         fetch.facts.add(("off", "cut-off PNGs and large stacks of pages are decoded each time"))
     return data
 
+# %% ../../nbs/internals/pillow/71_decoding.ipynb #5e5682f7
+def _is_served(fetch: Fetch, image: "ImageFile", data: bytes | None = None) -> bool:
+    "Whether the image has got its core. After an error Pillow decodes it, and raises its own."
+    try:
+        data = data or _file_to_decode(fetch, image)
+        return bool(data and _give_core(fetch, image, data))
+    except Exception as error:
+        reason = type(error).__name__
+        fetch.facts.add(("off", f"some {image.format} files are left to Pillow, after {reason}"))
+        return False
+
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #03a8c7f6
 def _finish(image: "ImageFile") -> None:
     "What `load` does beside decoding."
@@ -243,8 +250,7 @@ def _loaded(image: "Image") -> Any:
 def _load(fetch: Fetch, stock: Stock, image: "ImageFile") -> Any:
     if not image.tile or image.format == "WEBP" or image.fp is None:
         return NotImplemented
-    data = _file_to_decode(fetch, image)
-    if not (data and _give_core(fetch, image, data)):
+    if not _is_served(fetch, image):
         return NotImplemented
     image.map = None
     if image.format == "PNG":
@@ -258,12 +264,12 @@ def _load(fetch: Fetch, stock: Stock, image: "ImageFile") -> Any:
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #9c0a3848
 @hook("PIL.TiffImagePlugin", "TiffImageFile._load_libtiff")
 def _load_libtiff(fetch: Fetch, stock: Stock, image: Any) -> Any:
-    data = _file_to_decode(fetch, image)
-    if not (data and _give_core(fetch, image, data)):
+    if not _is_served(fetch, image):
         return NotImplemented
     _finish(image)
     if image._exclusive_fp and not image.is_animated:
-        image.fp.close()
+        if image._close_exclusive_fp_after_loading:
+            image.fp.close()
         image.fp = None
     return _loaded(image)
 
@@ -284,24 +290,36 @@ def _open_webp(fetch: Fetch, stock: Any, image: Any) -> None:
         fetch.will_hold(len(data))
         fetch.opened[image._decoder] = data
 
+# %% ../../nbs/internals/pillow/71_decoding.ipynb #4f743ec5
+def _opened(data: bytes) -> "ImageFile":
+    return sys.modules["PIL.Image"].open(io.BytesIO(data))
+
+# %% ../../nbs/internals/pillow/71_decoding.ipynb #d88fd476
+@cache
+def _webp_stays_readonly() -> int:
+    "Pillow's releases differ on it."
+    file = io.BytesIO()
+    with unhooked():
+        sys.modules["PIL.Image"].new("RGB", (1, 1)).save(file, "WEBP")
+        image = _opened(file.getvalue())
+        image.load()
+    return image.readonly
+
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #40cb1e84
 @hook("PIL.WebPImagePlugin", "WebPImageFile.load")
 def _load_webp(fetch: Fetch, stock: Stock, image: Any) -> Any:
     data = fetch.opened.pop(getattr(image, "_decoder", None), None)
-    if data is None or _has_core(image) or not _give_core(fetch, image, data):
+    if data is None or _has_core(image) or not _is_served(fetch, image, data):
         return NotImplemented
     image.info.update(timestamp=0, duration=0)
     image._WebPImageFile__loaded = 0
     image.map = None
     _finish(image)
+    image.readonly = _webp_stays_readonly()
     if image.fp and image._exclusive_fp:
         image.fp.close()
     image.fp = None
     return _loaded(image)
-
-# %% ../../nbs/internals/pillow/71_decoding.ipynb #4f743ec5
-def _opened(data: bytes) -> "ImageFile":
-    return sys.modules["PIL.Image"].open(io.BytesIO(data))
 
 # %% ../../nbs/internals/pillow/71_decoding.ipynb #03bed063
 def _planes_in_rgb(data: bytes, takes_truncated: bool) -> Planes:

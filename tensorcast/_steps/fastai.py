@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/internals/steps/78_fastai.ipynb #57d52567
 import os
 import sys
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ from .._base.types import Item, Step
 from .._batch.subclasses import alias, metadata_of, with_class
 from .._hooks.scope import Fetch, Stock, hook
 from .._images.arrays import array_of, dense
+from .._images.loading import by_library
 from .._images.pixels import Pixels
 from .._pillow.decoding import loaded_in_rgb
 from .._pillow.deferring import image_like, new_image, waiting_pixels
@@ -43,6 +45,16 @@ def _load_image(fetch: Fetch, stock: Stock, fn: Any, mode: str | None = None) ->
 def _fastais_pixels(image: "Image") -> Pixels | None:
     is_known = package_of(type(image)) in ("fastai", "PIL") and is_image(image)
     return waiting_pixels(image) if is_known else None
+
+# %% ../../nbs/internals/steps/78_fastai.ipynb #02b2d9f5
+@cache
+def _zero_padding_keeps_info() -> bool:
+    "Pillow's releases differ on it."
+    from PIL import Image, ImageOps
+
+    image = Image.linear_gradient("L")
+    image.info["mark"] = True
+    return "mark" in by_library(ImageOps.expand, image).info
 
 # %% ../../nbs/internals/steps/78_fastai.ipynb #0612a342
 @hook("fastai.vision.augment", "Image.Image._do_crop_pad")
@@ -77,8 +89,9 @@ def _crop_pad(
     if not (0 <= left < right <= width and 0 <= top < bottom <= height):
         return NotImplemented
     cropped = pixels.cropped(left, top, right, bottom)
-    touches_edge = right == width or bottom == height
-    result = new_image(fetch, cropped, {}) if touches_edge else image_like(fetch, image, cropped)
+    is_padded = right == width or bottom == height  # fastai then pads it by nothing
+    keeps_info = not is_padded or (pad_mode == "zeros" and _zero_padding_keeps_info())
+    result = image_like(fetch, image, cropped) if keeps_info else new_image(fetch, cropped, {})
     return result if resize_to is None else result.resize(resize_to, resize_mode)
 
 # %% ../../nbs/internals/steps/78_fastai.ipynb #24a908ff

@@ -231,7 +231,7 @@ def _images_start(fetch: Fetch, plan: _Plan, image: "Image") -> Pixels | None:
     if plan.conversions:
         form = _FORMS.get(image.mode)
         return pixels_of(fetch, image) if form and plan.table(form) else None
-    if plan.pads and image.info:  # Padding drops it, and the next step would see that
+    if plan.pads and image.info:  # Padding may drop it, and the next step would see that
         return None
     return waiting_pixels(image)
 
