@@ -792,3 +792,13 @@ def test_a_file_that_cannot_be_remembered_is_named_among_what_is_off():
     with new_cache().fetching(1) as fetch, pytest.raises(OSError, match="truncated"):
         Image.open(io.BytesIO(cut)).load()
     assert fetch.facts == {("off", "some JPEG files are left to Pillow, after OSError")}
+
+
+def test_a_grey_image_whose_core_has_a_palette():
+    load_kernels()
+
+    def enhanced():
+        grey = noise(0, mode="P").point([*range(256)], "L")
+        return state(grey.resize((9, 9))), outcome(lambda: state(Image.blend(grey, grey, 0.5)))
+
+    twice(enhanced)

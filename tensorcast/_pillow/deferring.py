@@ -123,6 +123,15 @@ def waiting_pixels(image: Any, modes: tuple[str, ...] = ("RGB", "L")) -> Pixels 
         return None
     return core.pixels if core.size == image._size and core.mode == image._mode else None
 
+# %% ../../nbs/internals/pillow/70_deferring.ipynb #be01f859
+def _has_palette(core: Core) -> bool:
+    "A grey image that was made of one with a palette may keep it in its core alone."
+    try:
+        core.getpalettemode()
+    except ValueError:
+        return False
+    return True
+
 # %% ../../nbs/internals/pillow/70_deferring.ipynb #5f09e12c
 def pixels_of(fetch: Fetch, image: "Image") -> Pixels | None:
     "Those of an RGB or grey image as they are now."
@@ -131,7 +140,7 @@ def pixels_of(fetch: Fetch, image: "Image") -> Pixels | None:
         return pixels
     core = image.im
     is_usual = core.mode == image._mode and core.size == image._size and image.palette is None
-    if is_usual and core.mode in ("RGB", "L") and all(core.size):
+    if is_usual and core.mode in ("RGB", "L") and all(core.size) and not _has_palette(core):
         fetch.will_hold(3 * image.width * image.height)
         return whole(Held(planes_of(core)), core.mode)
     return None
