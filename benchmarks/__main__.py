@@ -39,6 +39,7 @@ GROUPS = {
 PEERS = [
     "torch",
     "torchvision",
+    "pillow",
     "fastai",
     "lightning",
     "accelerate",
